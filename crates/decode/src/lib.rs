@@ -1,0 +1,72 @@
+//! Bytes to Arrow batches, rejects and row origins, for every input format.
+//!
+//! A [`Chunker`] cuts a file at record boundaries, which is cheap and sequential. Any number of
+//! [`Decoder`]s then turn the chunks into columns, directed by the table's schema.
+
+mod chunks;
+mod column;
+mod csv;
+mod decoded;
+mod decoder;
+mod fault;
+mod infer;
+mod json;
+mod layout;
+mod nginx;
+mod parquet;
+mod pattern;
+mod rows;
+mod search;
+mod source;
+mod syslog;
+mod text;
+mod value;
+
+use penstock_project::{InputOptions, Member, Table};
+use penstock_timeline::Zone;
+
+pub use chunks::{Chunk, Chunker};
+pub use decoded::{Decoded, Reject};
+pub use decoder::Decoder;
+pub use infer::infer;
+pub use layout::Layout;
+pub use source::{Piece, Source};
+pub use text::open_text;
+
+/// The longest record. A longer one fails its file, as it is no line-based input at all.
+pub const MAX_RECORD_BYTES: usize = 64 << 20;
+
+/// What input is decoded into.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub members: Vec<Member>,
+    /// The position in `members` of the time column.
+    pub time: Option<usize>,
+    pub options: InputOptions,
+    pub zone: Zone,
+}
+
+impl Target {
+    /// The columns of `table` that come from input: all but the generated ones.
+    pub fn of(table: &Table, zone: Zone) -> Self {
+        let read = table.columns.iter().filter(|column| column.generated.is_none());
+        let members: Vec<Member> = read.map(|column| column.member.clone()).collect();
+        let time = members.iter().position(|it| Some(it.name.as_str()) == table.time_column());
+        Target { members, time, options: table.input.clone(), zone }
+    }
+}
+
+/// A fault of a whole file, as opposed to one record's.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("not a readable Parquet file: {0}")]
+    Parquet(#[from] ::parquet::errors::ParquetError),
+    #[error(transparent)]
+    Arrow(#[from] arrow::error::ArrowError),
+    #[error("the record at line {line} is longer than the limit of {} MiB", MAX_RECORD_BYTES >> 20)]
+    RecordTooLong { line: u64 },
+    #[error("{0}")]
+    Unreadable(String),
+}

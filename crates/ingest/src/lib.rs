@@ -1,0 +1,148 @@
+//! Atomic, idempotent file loads. SQL stays behind the [`RowRules`] and [`Sorter`] traits.
+
+mod content;
+mod events;
+mod input;
+mod keyed;
+mod matching;
+mod pipeline;
+mod rejects;
+mod replace;
+mod rotation;
+mod rows;
+mod specs;
+
+use anyhow::Result;
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::buffer::BooleanBuffer;
+use penstock_project::{OnChange, Table};
+use penstock_store::Snapshot;
+use serde::Serialize;
+
+pub use input::{Folder, Input};
+pub use specs::specs;
+
+/// A table's DEFAULT, generated, NOT NULL and CHECK clauses.
+pub trait RowRules: Sync {
+    /// From the columns that input gives, and which of their values it left out, makes all the
+    /// table's columns. Also returns each row that breaks a rule, and why.
+    fn apply(&self, columns: &[ArrayRef], absent: &[Option<BooleanBuffer>]) -> Result<(Vec<ArrayRef>, Failures)>;
+}
+
+pub type Failures = std::collections::BTreeMap<usize, String>;
+
+/// Sorts more rows than fit in memory.
+pub trait Sorter: Sync {
+    /// The rows of `tables`, which have one schema, ordered by `columns` with NULLs first.
+    fn sort(&self, tables: &[Snapshot], columns: &[&str]) -> Result<Batches>;
+}
+
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>>>;
+
+/// Told how a long piece of work is going. The amounts are bytes of input.
+pub trait Progress: Sync {
+    fn start(&self, _label: &str, _total: u64) {}
+    fn advance(&self, _amount: u64) {}
+}
+
+/// Reports to nobody.
+impl Progress for () {}
+
+/// The Delta tables behind one `CREATE TABLE`.
+#[derive(Clone)]
+pub struct Stored {
+    /// The events, or a keyed table's `NAME_changes`.
+    pub appended: Snapshot,
+    pub rejected: Snapshot,
+    /// A keyed table's latest row for each key.
+    pub folded: Option<Snapshot>,
+}
+
+pub struct Loader<'a> {
+    pub table: &'a Table,
+    pub folder: &'a Folder,
+    pub rules: &'a dyn RowRules,
+    pub sorter: &'a dyn Sorter,
+    pub progress: &'a dyn Progress,
+    pub threads: usize,
+}
+
+/// Who chose the files, which decides what equal content under two names means.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Selection {
+    /// The table's `files`: two hosts may well write equal files.
+    Pattern,
+    /// A user named them, with `--append`, `--replace` or neither.
+    Named(Option<OnChange>),
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct LoadReport {
+    /// How many files had something new.
+    pub files: usize,
+    pub accepted: u64,
+    pub rejected: u64,
+    /// Rows taken out because their file was replaced or their last line grew.
+    pub replaced: u64,
+    pub first_rejects: Vec<RejectNote>,
+    /// Files whose content, or its start, had been loaded before.
+    pub skipped: Vec<Skipped>,
+    pub keyed: Option<KeyedChanges>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct RejectNote {
+    pub source: String,
+    pub line: u64,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Skipped {
+    pub file: String,
+    pub loaded_as: String,
+    /// Only its start was skipped.
+    pub partly: bool,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct KeyedChanges {
+    pub inserted: u64,
+    pub updated: u64,
+    pub deleted: u64,
+}
+
+impl Loader<'_> {
+    /// Loads what is new in `inputs`: all of it or, on an error, none. `stored` follows each
+    /// commit that is known to have landed.
+    pub fn load(&self, stored: &mut Stored, inputs: Vec<Input>, selection: Selection) -> Result<LoadReport> {
+        self.complete(stored)?;
+        let report = match &stored.folded {
+            Some(folded) => keyed::load(self, &mut stored.appended, folded, &stored.rejected, inputs, selection)?,
+            None => events::load(self, &mut stored.appended, &stored.rejected, inputs, selection)?,
+        };
+        self.complete(stored)?;
+        Ok(report)
+    }
+
+    /// Makes the commits that follow from the last load's, which a crash may have cut off.
+    fn complete(&self, stored: &mut Stored) -> Result<()> {
+        rejects::complete_pair(&stored.appended, &mut stored.rejected)?;
+        stored.folded.as_mut().map_or(Ok(()), |folded| keyed::fold(self, &stored.appended, folded))
+    }
+
+    fn on_change(&self, selection: Selection) -> Option<OnChange> {
+        match selection {
+            Selection::Named(Some(choice)) => Some(choice),
+            _ => self.table.on_change,
+        }
+    }
+}
+
+impl std::fmt::Display for RejectNote {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // The reason quotes the input, which must not reach a terminal as control codes.
+        let reason = self.reason.replace(char::is_control, "\u{fffd}");
+        write!(out, "{}:{}: {reason}", self.source, self.line)
+    }
+}

@@ -1,0 +1,45 @@
+//! Keeps `NAME_rejected` in step with its table. A load's commit names the reject files that
+//! belong to it; adding them is a second commit, which anyone can make later, exactly once.
+
+use anyhow::Result;
+use penstock_store::{Commit, PairedRejects, Snapshot, TableWriter};
+
+use crate::replace;
+
+const TABLE: &str = "table";
+
+/// Finishes the rejects in `writer`, takes out those of the `dropped` loads, and puts both
+/// changes in the ledger of `commit`.
+pub(crate) fn pair_with(
+    commit: &mut Commit,
+    [table, rejected]: [&Snapshot; 2],
+    writer: TableWriter,
+    dropped: &[i64],
+    threads: usize,
+) -> Result<()> {
+    let mut change = rejected.begin("LOAD");
+    replace::drop_loads(rejected, dropped, &mut change, threads)?;
+    change.add.extend(writer.finish(threads)?.files);
+    let is_empty = change.add.is_empty() && change.remove.is_empty();
+    let pair = PairedRejects { version: table.next_version(), add: change.add, remove: change.remove };
+    commit.ledger.rejects = (!is_empty).then_some(pair);
+    Ok(())
+}
+
+pub(crate) fn complete_pair(table: &Snapshot, rejected: &mut Snapshot) -> Result<()> {
+    let applied = rejected.ledger.consumed.get(TABLE);
+    let is_ours = applied.is_some_and(|position| position.table_id == table.id);
+    let mut commit = rejected.begin("LOAD");
+    match &table.ledger.rejects {
+        Some(pair) if is_ours && applied.is_some_and(|position| position.version < pair.version) => {
+            (commit.add, commit.remove) = (pair.add.clone(), pair.remove.clone());
+        }
+        _ if is_ours => return Ok(()),
+        // Either table is new. Rejects left from an earlier table of this name go with it.
+        _ => commit.remove = rejected.files.clone(),
+    }
+    commit.changed = rejected.extent(commit.add.iter().chain(&commit.remove));
+    commit.ledger.consumed.extend(table.position().map(|position| (TABLE.into(), position)));
+    *rejected = rejected.commit(commit)?;
+    Ok(())
+}

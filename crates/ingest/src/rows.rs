@@ -1,0 +1,122 @@
+//! Decoded columns to the rows that are stored: rules applied, hidden columns added.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::*;
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Field, SchemaRef};
+use penstock_decode::{Decoded, Reject};
+use penstock_project::hidden;
+use penstock_store::{Snapshot, instants};
+use penstock_timeline::{Instant, Period, Zone};
+
+use crate::{Failures, Loader};
+
+pub(crate) const UPSERT: &str = "upsert";
+pub(crate) const DELETE: &str = "delete";
+
+pub(crate) struct RowMaker<'a> {
+    loader: &'a Loader<'a>,
+    schema: SchemaRef,
+    rejected_schema: SchemaRef,
+    pub zone: Zone,
+    pub now: Instant,
+}
+
+/// Where a piece of input came from.
+pub(crate) struct Provenance<'a> {
+    pub source: &'a str,
+    pub load: i64,
+    /// Its place among all the pieces of this load.
+    pub sequence: u64,
+}
+
+impl<'a> RowMaker<'a> {
+    pub fn new(loader: &'a Loader<'a>, table: &Snapshot, rejected: &Snapshot) -> Self {
+        let (schema, rejected_schema) = (table.spec.schema.clone(), rejected.spec.schema.clone());
+        RowMaker { loader, schema, rejected_schema, zone: table.lake.zone, now: table.lake.clock.now() }
+    }
+
+    pub fn rows(&self, mut decoded: Decoded, from: &Provenance) -> Result<(RecordBatch, Vec<Reject>)> {
+        let (table, rows) = (self.loader.table, decoded.rows());
+        let (declared, mut failures) = self.loader.rules.apply(&decoded.columns, &decoded.absent)?;
+        self.check_horizon(&declared, &mut failures);
+        let added = self.schema.fields()[declared.len()..].iter().map(|field| match field.name().as_str() {
+            hidden::OPERATION => repeat_text(UPSERT, rows),
+            hidden::INGESTED_AT => self.now(field, rows),
+            hidden::SOURCE => repeat_text(from.source, rows),
+            hidden::EXTRA => decoded.extra.clone(),
+            hidden::RAW if table.input.keep_raw => decoded.raw(),
+            // Until they become changes, keyed rows carry their order, so that the last one wins.
+            hidden::LOAD if table.is_keyed() => {
+                Arc::new(Int64Array::from_iter_values(((from.sequence as i64) << 32..).take(rows)))
+            }
+            hidden::LOAD => Arc::new(Int64Array::from_value(from.load, rows)),
+            _ => new_null_array(field.data_type(), rows),
+        });
+        let columns = declared.iter().cloned().chain(added).collect();
+        let mut batch = RecordBatch::try_new(self.schema.clone(), columns)?;
+        if !failures.is_empty() {
+            let kept = BooleanBuffer::collect_bool(rows, |row| !failures.contains_key(&row));
+            batch = filter_record_batch(&batch, &kept.into())?;
+            failures.into_iter().for_each(|(row, reason)| decoded.reject(row, reason));
+        }
+        Ok((batch, decoded.into_rejects()))
+    }
+
+    /// A producer with a wild clock must not scatter files over the centuries.
+    fn check_horizon(&self, columns: &[ArrayRef], failures: &mut Failures) {
+        let table = self.loader.table;
+        let Some(time) = table.time else { return };
+        let horizon = self.now.saturating_add(table.max_future);
+        for (row, &instant) in instants(&columns[time], self.zone).iter().enumerate() {
+            if instant > horizon {
+                failures.entry(row).or_insert_with(|| {
+                    format!(
+                        "column `{}`: {} is further in the future than max_future ({})",
+                        table.columns[time].member.name,
+                        self.zone.format(instant),
+                        Period::micros(table.max_future)
+                    )
+                });
+            }
+        }
+    }
+
+    pub fn now(&self, field: &Field, rows: usize) -> ArrayRef {
+        Arc::new(TimestampMicrosecondArray::from_value(self.now, rows).with_data_type(field.data_type().clone()))
+    }
+
+    pub fn rejects(&self, rejects: &[Reject], from: &Provenance) -> Result<RecordBatch> {
+        let not_text = rejects.iter().map(|it| str::from_utf8(&it.raw).is_err().then_some(&it.raw));
+        let columns: Vec<ArrayRef> = vec![
+            Arc::new(StringArray::from_iter_values(rejects.iter().map(|it| readable(&it.raw)))),
+            Arc::new(StringArray::from_iter_values(rejects.iter().map(|it| &it.reason))),
+            repeat_text(from.source, rejects.len()),
+            Arc::new(Int64Array::from_iter_values(rejects.iter().map(|it| it.line as i64))),
+            self.now(self.rejected_schema.field(4), rejects.len()),
+            Arc::new(BinaryArray::from_iter(not_text)),
+            Arc::new(Int64Array::from_value(from.load, rejects.len())),
+        ];
+        Ok(RecordBatch::try_new(self.rejected_schema.clone(), columns)?)
+    }
+}
+
+fn repeat_text(text: &str, rows: usize) -> ArrayRef {
+    Arc::new(StringArray::new_repeated(text, rows))
+}
+
+/// Text, with `\xNN` for each byte that is not UTF-8.
+fn readable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\\x{byte:02x}");
+        }
+    }
+    text
+}

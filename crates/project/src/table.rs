@@ -1,0 +1,275 @@
+use chrono::format::StrftimeItems;
+use penstock_timeline::{DAY, MINUTE};
+use regex::Regex;
+use sqlparser::ast::{ColumnOption, Expr, Spanned, TableConstraint};
+
+use crate::options::{Options, Setting};
+use crate::parse::ColumnSyntax;
+use crate::{
+    ColumnType, Diagnostic, EpochUnit, Format, InputOptions, LogFormat, MaxRejected, Member, Name,
+    OnChange, Site, normalize,
+};
+
+/// The columns that Penstock adds to tables. `SELECT *` leaves them out.
+pub mod hidden {
+    pub const INGESTED_AT: &str = "_ingested_at";
+    pub const SOURCE: &str = "_source";
+    pub const EXTRA: &str = "_extra";
+    pub const RAW: &str = "_raw";
+    /// Which load stored the row, so that a file's rows can be replaced.
+    pub const LOAD: &str = "_load";
+    /// The exact bytes of a rejected record that is not valid UTF-8.
+    pub const RAW_BYTES: &str = "_raw_bytes";
+    pub const ALL: [&str; 6] = [INGESTED_AT, SOURCE, EXTRA, RAW, LOAD, RAW_BYTES];
+    /// In a keyed table's changes: `upsert` or `delete`. It is not hidden.
+    pub const OPERATION: &str = "_op";
+}
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub name: Name,
+    pub site: Site,
+    pub comment: Option<String>,
+    pub columns: Vec<Column>,
+    pub checks: Vec<Expr>,
+    /// The positions of the primary key's columns. Empty for a table of events.
+    pub key: Vec<usize>,
+    /// The position of the time column.
+    pub time: Option<usize>,
+    pub files: Vec<String>,
+    pub input: InputOptions,
+    pub on_change: Option<OnChange>,
+    pub max_rejected: MaxRejected,
+    /// How far behind the clock the table counts as complete, in microseconds.
+    pub wait: i64,
+    /// How far ahead of the clock an event's time may be, in microseconds.
+    pub max_future: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Column {
+    pub member: Member,
+    pub site: Site,
+    pub comment: Option<String>,
+    pub not_null: bool,
+    pub default: Option<Expr>,
+    pub generated: Option<Expr>,
+}
+
+impl Table {
+    pub fn is_keyed(&self) -> bool {
+        !self.key.is_empty()
+    }
+
+    /// The column that orders the table in time. A keyed table need not have one.
+    pub fn time_column(&self) -> Option<&str> {
+        match self.time {
+            Some(at) => Some(&self.columns[at].member.name),
+            None => (!self.is_keyed()).then_some(hidden::INGESTED_AT),
+        }
+    }
+
+    pub(crate) fn from_syntax(
+        name: Name,
+        site: Site,
+        columns: Vec<ColumnSyntax>,
+        constraints: Vec<(TableConstraint, Site)>,
+        mut options: Options,
+    ) -> Result<Self, Diagnostic> {
+        let micros = |setting: &Setting| Ok(setting.period()?.nominal());
+        let on_change = [("append", OnChange::Append), ("replace", OnChange::Replace)];
+        let time = options.take("time");
+        let mut table = Table {
+            name,
+            site,
+            columns: Vec::new(),
+            checks: Vec::new(),
+            key: Vec::new(),
+            time: None,
+            files: options.read("files", file_patterns)?.unwrap_or_default(),
+            input: input_options(&mut options)?,
+            on_change: options.read("on_change", |setting| setting.one_of(&on_change))?,
+            max_rejected: options.read("max_rejected", max_rejected)?.unwrap_or_default(),
+            wait: options.read("wait", micros)?.unwrap_or(MINUTE),
+            max_future: options.read("max_future", micros)?.unwrap_or(7 * DAY),
+            comment: options.take("comment").map(|setting| setting.value),
+        };
+        options.finish("table")?;
+        for column in columns {
+            table.add_column(column)?;
+        }
+        for (constraint, site) in constraints {
+            table.add_constraint(constraint, &site)?;
+        }
+        if let Some(setting) = time.filter(|it| it.value != hidden::INGESTED_AT || table.is_keyed()) {
+            table.set_time(&setting)?;
+        }
+        if table.columns.iter().all(|column| column.generated.is_some()) {
+            return Err(table.site.error(format!("`{}` has no column to read input into", table.name)));
+        }
+        if table.input.format == Some(Format::Regex) && table.input.pattern.is_none() {
+            let help = r"add one with a group for each column: pattern = '(?P<level>\w+) (?P<message>.*)'";
+            return Err(table.site.error("the regex format needs a `pattern`").help(help));
+        }
+        Ok(table)
+    }
+
+    fn add_column(&mut self, syntax: ColumnSyntax) -> Result<(), Diagnostic> {
+        let site = self.site.narrow(syntax.name.span);
+        let member = Member::from_sql(&syntax.name, &syntax.data_type, &syntax.type_site)?;
+        let name = member.name.to_lowercase();
+        if hidden::ALL.contains(&name.as_str()) || name == hidden::OPERATION {
+            return Err(site.error(format!("the column name `{name}` is reserved")));
+        }
+        if self.columns.iter().any(|earlier| earlier.member.name.to_lowercase() == name) {
+            return Err(site.error(format!("the column `{name}` is declared twice")));
+        }
+        let mut column =
+            Column { member, site, comment: None, not_null: false, default: None, generated: None };
+        let mut key_site = None;
+        for (option, site) in syntax.options {
+            match option {
+                ColumnOption::Null => {}
+                ColumnOption::NotNull => column.not_null = true,
+                ColumnOption::Comment(text) => column.comment = Some(text),
+                ColumnOption::Default(value) => column.default = Some(value),
+                ColumnOption::Check(check) => self.checks.push(*check.expr),
+                ColumnOption::PrimaryKey(_) => key_site = Some(site),
+                ColumnOption::Generated { generation_expr: Some(value), .. } => {
+                    column.generated = Some(value);
+                }
+                _ => return Err(unsupported_constraint(&site)),
+            }
+        }
+        if column.default.is_some() && column.generated.is_some() {
+            return Err(column.site.error("a generated column cannot have a DEFAULT"));
+        }
+        self.columns.push(column);
+        key_site.map_or(Ok(()), |site| self.set_key(vec![self.columns.len() - 1], &site))
+    }
+
+    fn add_constraint(&mut self, constraint: TableConstraint, site: &Site) -> Result<(), Diagnostic> {
+        match constraint {
+            TableConstraint::Check(check) => self.checks.push(*check.expr),
+            TableConstraint::PrimaryKey(key) => {
+                let position = |expr: &Expr| match expr {
+                    Expr::Identifier(name) => self.position(&normalize(name), &site.narrow(name.span)),
+                    other => Err(site.narrow(other.span()).error("expected a column's name")),
+                };
+                let key = key.columns.iter().map(|column| position(&column.column.expr));
+                self.set_key(key.collect::<Result<_, _>>()?, site)?;
+            }
+            _ => return Err(unsupported_constraint(site)),
+        }
+        Ok(())
+    }
+
+    fn set_key(&mut self, key: Vec<usize>, site: &Site) -> Result<(), Diagnostic> {
+        if self.is_keyed() {
+            let help = "for a key of several columns, write PRIMARY KEY (a, b) after the columns";
+            return Err(site.error("a table has one primary key").help(help));
+        }
+        for &at in &key {
+            let column = &mut self.columns[at];
+            if column.member.kind.is_nested() {
+                return Err(site.error(format!("a {} cannot be part of a key", column.member.kind)));
+            }
+            column.not_null = true;
+        }
+        self.key = key;
+        Ok(())
+    }
+
+    fn set_time(&mut self, setting: &Setting) -> Result<(), Diagnostic> {
+        let at = self.position(&setting.value, &setting.value_site)?;
+        let Member { name, kind, .. } = &self.columns[at].member;
+        if !matches!(kind, ColumnType::Timestamp | ColumnType::Date) {
+            return Err(setting
+                .invalid(format_args!("`{name}` is {kind}, not TIMESTAMP or DATE"))
+                .help("a TIMESTAMP column reads ISO 8601 text and epoch numbers"));
+        }
+        self.time = Some(at);
+        Ok(())
+    }
+
+    fn position(&self, name: &str, site: &Site) -> Result<usize, Diagnostic> {
+        let members: Vec<Member> = self.columns.iter().map(|it| it.member.clone()).collect();
+        Member::find(&members, name).ok_or_else(|| {
+            site.error(format!("unknown column `{name}` in `{}`", self.name))
+                .suggest(name, members.iter().map(|member| &member.name))
+        })
+    }
+}
+
+fn unsupported_constraint(site: &Site) -> Diagnostic {
+    site.error("this constraint is not supported")
+        .help("use NOT NULL, CHECK, DEFAULT, PRIMARY KEY, GENERATED ALWAYS AS (…) or COMMENT")
+}
+
+fn file_patterns(setting: &Setting) -> Result<Vec<String>, Diagnostic> {
+    let patterns: Vec<String> = setting.value.split(',').map(|it| it.trim().to_owned()).collect();
+    for pattern in &patterns {
+        if pattern.is_empty() || pattern.contains("://") {
+            return Err(setting.invalid("expected local paths, such as 'data/*.jsonl'"));
+        }
+        glob::Pattern::new(pattern).map_err(|error| setting.invalid(error.msg))?;
+    }
+    Ok(patterns)
+}
+
+fn max_rejected(setting: &Setting) -> Result<MaxRejected, Diagnostic> {
+    MaxRejected::parse(&setting.value)
+        .ok_or_else(|| setting.invalid("expected a share such as '10%', or a count such as 100"))
+}
+
+fn input_options(options: &mut Options) -> Result<InputOptions, Diagnostic> {
+    let mut format = options.read("format", |setting| setting.one_of(&Format::NAMES))?;
+    let mut implies = |setting: &Setting, implied: Format| match *format.get_or_insert(implied) {
+        chosen if chosen == implied => Ok(()),
+        chosen => Err(setting.name_site.error(format!(
+            "`{}` is an option of the {implied} format, but this table's is {chosen}",
+            setting.name
+        ))),
+    };
+    let log_format = options.read("log_format", |setting| {
+        implies(setting, Format::Nginx)?;
+        LogFormat::parse(&setting.value).map_err(|why| setting.invalid(why))
+    })?;
+    let pattern = options.read("pattern", |setting| {
+        implies(setting, Format::Regex)?;
+        let pattern = Regex::new(&setting.value).map_err(|why| setting.invalid(why))?;
+        match pattern.capture_names().flatten().next() {
+            Some(_) => Ok(pattern),
+            None => Err(setting.invalid("it has no named groups, such as (?P<message>.*)")),
+        }
+    })?;
+    let delimiter = options.read("delimiter", |setting| {
+        implies(setting, Format::Csv)?;
+        match setting.value.as_bytes() {
+            br"\t" | b"tab" => Ok(b'\t'),
+            [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+            _ => Err(setting.invalid(r"expected one ASCII character, such as ';' or '\t'")),
+        }
+    })?;
+    let time_format = |setting: &Setting| match StrftimeItems::new(&setting.value).parse() {
+        Ok(_) if setting.value.contains('%') => Ok(setting.value.clone()),
+        _ => Err(setting.invalid("expected a strftime pattern, such as '%d/%m/%Y %H:%M'")),
+    };
+    let year = |setting: &Setting| {
+        let year = setting.value.parse().ok().filter(|year| (1970..=9999).contains(year));
+        year.ok_or_else(|| setting.invalid("expected a year, such as 2024"))
+    };
+    let marks = [(".", false), (",", true)];
+    Ok(InputOptions {
+        format,
+        log_format,
+        pattern,
+        delimiter,
+        headerless: options.read("header", Setting::flag)? == Some(false),
+        decimal_comma: options.read("decimal_mark", |it| it.one_of(&marks))?.unwrap_or(false),
+        epoch: options.read("epoch", |setting| setting.one_of(&EpochUnit::NAMES))?,
+        time_format: options.read("time_format", time_format)?,
+        year: options.read("year", year)?,
+        keep_raw: options.read("keep_raw", Setting::flag)?.unwrap_or(false),
+    })
+}

@@ -1,0 +1,142 @@
+//! The Delta transaction log at protocol (1, 2): the actions that Penstock writes and replays.
+
+mod schema;
+pub(crate) mod stats;
+
+use std::collections::BTreeMap;
+
+use penstock_timeline::Zone;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{DataFile, Result, TableSpec};
+
+pub(crate) const LOG_FOLDER: &str = "_delta_log";
+/// The `txn` action of this application holds the id of the commit's ledger.
+pub(crate) const LEDGER_APPLICATION: &str = "penstock.ledger";
+const TIME_PROPERTY: &str = "penstock.timeColumn";
+const KEY_PROPERTY: &str = "penstock.key";
+const TIME_TAG: &str = "penstock.time";
+
+/// One line of a commit.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Action {
+    CommitInfo(Value),
+    Protocol(Protocol),
+    MetaData(Metadata),
+    Txn(Txn),
+    Add(Add),
+    Remove(Remove),
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Protocol {
+    min_reader_version: u32,
+    min_writer_version: u32,
+}
+
+pub(crate) const PROTOCOL: Protocol = Protocol { min_reader_version: 1, min_writer_version: 2 };
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Metadata {
+    pub id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<String>,
+    format: Value,
+    schema_string: String,
+    partition_columns: Vec<String>,
+    configuration: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Txn {
+    pub app_id: String,
+    pub version: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Add {
+    pub path: String,
+    partition_values: BTreeMap<String, String>,
+    size: u64,
+    modification_time: i64,
+    data_change: bool,
+    stats: String,
+    tags: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Remove {
+    pub path: String,
+    deletion_timestamp: i64,
+    data_change: bool,
+}
+
+impl Metadata {
+    pub fn new(id: &str, spec: &TableSpec) -> Result<Self> {
+        let time = spec.time.iter().map(|name| (TIME_PROPERTY.into(), name.clone()));
+        let key = (!spec.key.is_empty()).then(|| (KEY_PROPERTY.into(), json!(spec.key).to_string()));
+        Ok(Metadata {
+            id: id.into(),
+            description: spec.description.clone(),
+            format: json!({"provider": "parquet", "options": {}}),
+            schema_string: schema::to_json(spec.schema.fields(), &spec.comments)?.to_string(),
+            partition_columns: Vec::new(),
+            configuration: time.chain(key).collect(),
+        })
+    }
+
+    pub fn spec(&self, zone: Zone) -> Option<TableSpec> {
+        let (schema, comments) = schema::from_json(&serde_json::from_str(&self.schema_string).ok()?, zone)?;
+        let key = self.configuration.get(KEY_PROPERTY).map_or("[]", String::as_str);
+        Some(TableSpec {
+            schema: schema.into(),
+            time: self.configuration.get(TIME_PROPERTY).cloned(),
+            key: serde_json::from_str(key).ok()?,
+            description: self.description.clone(),
+            comments,
+        })
+    }
+}
+
+impl Add {
+    pub fn new(file: &DataFile, now_millis: i64) -> Self {
+        let time = json!([file.time_bounds, file.has_null_time]).to_string();
+        Add {
+            path: file.name.clone(),
+            partition_values: BTreeMap::new(),
+            size: file.bytes,
+            modification_time: now_millis,
+            data_change: true,
+            stats: file.stats.clone(),
+            tags: Some([(TIME_TAG.into(), time)].into()),
+        }
+    }
+
+    pub fn into_file(self) -> Option<DataFile> {
+        #[derive(Deserialize)]
+        struct Count {
+            #[serde(rename = "numRecords")]
+            rows: u64,
+        }
+        let (time_bounds, has_null_time) = serde_json::from_str(self.tags?.get(TIME_TAG)?).ok()?;
+        let Count { rows } = serde_json::from_str(&self.stats).ok()?;
+        Some(DataFile { name: self.path, bytes: self.size, rows, time_bounds, has_null_time, stats: self.stats })
+    }
+}
+
+impl Remove {
+    pub fn new(file: &DataFile, now_millis: i64) -> Self {
+        Remove { path: file.name.clone(), deletion_timestamp: now_millis, data_change: true }
+    }
+}
+
+pub(crate) fn commit_name(version: u64) -> String {
+    format!("{version:020}.json")
+}

@@ -1,0 +1,53 @@
+//! Delta Lake tables: Parquet files, commits, and the ledger that each commit carries.
+//!
+//! The API blocks. All lake I/O goes through an `ObjectStore`, on a runtime that the lake is given.
+
+mod delta;
+mod encode;
+mod file;
+mod lake;
+mod ledger;
+mod local;
+mod snapshot;
+mod spec;
+mod time;
+mod writer;
+
+pub use file::DataFile;
+pub use lake::Lake;
+pub use ledger::{Digest, Ledger, LoadedFile, PairedRejects, Position, Stamp, Tail, ViewState};
+pub use local::{DurableFolder, WriterLock};
+pub use snapshot::{Commit, Snapshot};
+pub use spec::{TableSpec, type_name};
+pub use time::{instants, ranges_of, rows_within};
+pub use writer::{TableWriter, Written};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Storage(#[from] object_store::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Parquet(#[from] parquet::errors::ParquetError),
+    #[error(transparent)]
+    Arrow(#[from] arrow::error::ArrowError),
+    /// Nothing was committed. Open the table again before retrying.
+    #[error("another writer committed to {0} first")]
+    Conflict(String),
+    #[error("another penstock process is writing to the lake at {0}; try again when it has finished")]
+    Locked(String),
+    /// The lake holds something that this release must not interpret or overwrite.
+    #[error("cannot open {path}: {why}")]
+    Unreadable { path: String, why: String },
+    #[error("Delta Lake has no type for {0}")]
+    UnsupportedType(arrow::datatypes::DataType),
+}
+
+impl Error {
+    fn unreadable(path: impl ToString, why: impl ToString) -> Self {
+        Error::Unreadable { path: path.to_string(), why: why.to_string() }
+    }
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

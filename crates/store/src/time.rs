@@ -1,0 +1,41 @@
+//! Rows as points in time.
+
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::buffer::{BooleanBuffer, ScalarBuffer};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Date32Type, TimestampMicrosecondType};
+use penstock_timeline::{Instant, NULL_TIME, Range, RangeSet, Zone};
+
+use crate::Result;
+
+/// The instant of each value in a time column. A DATE stands for the start of its day.
+pub fn instants(column: &dyn Array, zone: Zone) -> ScalarBuffer<Instant> {
+    if let Some(dates) = column.as_primitive_opt::<Date32Type>() {
+        let mut last = (0, zone.day_start(0));
+        let mut start = |date| {
+            if last.0 != date {
+                last = (date, zone.day_start(date));
+            }
+            last.1
+        };
+        return dates.iter().map(|date| date.map_or(NULL_TIME, &mut start)).collect();
+    }
+    let times = column.as_primitive::<TimestampMicrosecondType>();
+    match times.null_count() {
+        0 => times.values().clone(),
+        _ => times.iter().map(|time| time.unwrap_or(NULL_TIME)).collect(),
+    }
+}
+
+/// The rows of `batch` whose instant, given in `times`, is in `ranges`.
+pub fn rows_within(batch: &RecordBatch, times: &[Instant], ranges: &RangeSet) -> Result<RecordBatch> {
+    let within = BooleanBuffer::collect_bool(times.len(), |row| ranges.contains(times[row]));
+    Ok(filter_record_batch(batch, &BooleanArray::from(within))?)
+}
+
+/// A few ranges that together hold every value of a time column.
+pub fn ranges_of(column: &dyn Array, zone: Zone) -> RangeSet {
+    const MOST: usize = 32;
+    let times = instants(column, zone);
+    times.iter().map(|&time| Range::new(time, time.saturating_add(1))).collect::<RangeSet>().coarsen(MOST)
+}
