@@ -62,7 +62,8 @@ impl<R: Read> Chunker<R> {
             buffer.resize(buffer.len().max(wanted), 0);
         };
         let length = if whole > 0 { whole } else { filled };
-        let chunk = Chunk { length, offset: self.offset, first_line: self.line, unfinished: whole == 0 };
+        let chunk =
+            Chunk { length, offset: self.offset, first_line: self.line, unfinished: whole == 0 };
         self.carried.clear();
         self.carried.extend_from_slice(&buffer[length..filled]);
         self.offset += length as u64;

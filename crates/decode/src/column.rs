@@ -12,9 +12,9 @@ use penstock_project::{ColumnType, Member};
 use crate::Target;
 use crate::fault::{Fault, Outcome};
 use crate::json::{self, Keys};
+use crate::value::boolean;
 use crate::value::number::{self, Misfit};
 use crate::value::time::TimeParser;
-use crate::value::boolean;
 
 /// The columns of a row, or the fields of a struct.
 pub(crate) struct Record {
@@ -108,7 +108,9 @@ fn take_ends(ends: &mut Vec<i32>) -> OffsetBuffer<i32> {
 
 impl Column {
     pub fn new(kind: &ColumnType, target: &Target) -> Self {
-        let integer = |bits: u32| Values::Integer(Vec::new(), i64::MIN >> (64 - bits)..=i64::MAX >> (64 - bits));
+        let integer = |bits: u32| {
+            Values::Integer(Vec::new(), i64::MIN >> (64 - bits)..=i64::MAX >> (64 - bits))
+        };
         let times = || Box::new(TimeParser::new(target));
         let values = match kind {
             ColumnType::Boolean => Values::Boolean(Vec::new()),
@@ -130,7 +132,13 @@ impl Column {
             }
             ColumnType::Struct(members) => Values::Struct(Box::new(Record::new(members, target))),
         };
-        Column { kind: kind.clone(), data_type: kind.arrow(target.zone), values, len: 0, nulls: Vec::new() }
+        Column {
+            kind: kind.clone(),
+            data_type: kind.arrow(target.zone),
+            values,
+            len: 0,
+            nulls: Vec::new(),
+        }
     }
 
     /// Makes `row` the row that the next value belongs to, and counts that value. Rows skipped
@@ -218,7 +226,9 @@ impl Column {
                 _ => return Err(misfit(Misfit::TooLarge)),
             },
             Values::Float { values, largest } => match number::float(trimmed).map_err(misfit)? {
-                value if value.is_finite() && value.abs() > *largest => return Err(misfit(Misfit::TooLarge)),
+                value if value.is_finite() && value.abs() > *largest => {
+                    return Err(misfit(Misfit::TooLarge));
+                }
                 value => values.push(value),
             },
             Values::Decimal { values, scale, limit } => {
@@ -230,7 +240,9 @@ impl Column {
             Values::Boolean(values) => {
                 values.push(boolean(trimmed).ok_or_else(|| problem("is not true or false"))?);
             }
-            Values::Timestamp(values, parser) => values.push(parser.instant(trimmed).map_err(problem)?),
+            Values::Timestamp(values, parser) => {
+                values.push(parser.instant(trimmed).map_err(problem)?)
+            }
             Values::Date(values, parser) => values.push(parser.date(trimmed).map_err(problem)?),
             Values::Json(_) | Values::Array { .. } | Values::Struct(_) => {
                 return Err(Fault::value(text, format_args!("does not fit {kind}")));
@@ -283,7 +295,8 @@ impl Column {
                 Arc::new(StringArray::try_new(take_ends(ends), take(bytes).into(), nulls)?)
             }
             (Values::Timestamp(values, _), _) => Arc::new(
-                TimestampMicrosecondArray::new(take(values).into(), nulls).with_data_type(data_type),
+                TimestampMicrosecondArray::new(take(values).into(), nulls)
+                    .with_data_type(data_type),
             ),
             (Values::Date(values, _), _) => Arc::new(Date32Array::new(take(values).into(), nulls)),
             (Values::Array { ends, element }, DataType::List(field)) => {
@@ -292,7 +305,11 @@ impl Column {
             }
             (Values::Struct(record), DataType::Struct(fields)) => {
                 let columns = record.columns.iter_mut().map(|column| column.finish(rows));
-                Arc::new(StructArray::try_new(fields.clone(), columns.collect::<Result<_, _>>()?, nulls)?)
+                Arc::new(StructArray::try_new(
+                    fields.clone(),
+                    columns.collect::<Result<_, _>>()?,
+                    nulls,
+                )?)
             }
             (Values::Array { .. } | Values::Struct(_), _) => unreachable!("made from one type"),
         })
@@ -307,7 +324,9 @@ fn number_fault(text: &[u8], misfit: Misfit, kind: &ColumnType) -> Fault {
             separators, and for a decimal comma in CSV set `decimal_mark`"
             .into(),
         (Misfit::NotANumber, _) => "is not a number".into(),
-        (Misfit::TooPrecise, ColumnType::Decimal { .. }) => format!("has more decimal places than {kind}"),
+        (Misfit::TooPrecise, ColumnType::Decimal { .. }) => {
+            format!("has more decimal places than {kind}")
+        }
         (Misfit::TooPrecise, _) => "is not a whole number".into(),
         (Misfit::TooLarge, _) => format!("is out of range for {kind}"),
     };

@@ -56,7 +56,8 @@ impl CsvReader {
                 Some(column) if !column.is_text() && is_null_word(text.trim_ascii()) => continue,
                 Some(column) if self.decimal_comma && is_number(&column.kind) => {
                     if text.contains(&b'.') {
-                        let fault = Fault::value(&text, "has a point, but `decimal_mark` is a comma");
+                        let fault =
+                            Fault::value(&text, "has a point, but `decimal_mark` is a comma");
                         return rows.put_with(slot, |_, _| Err(fault));
                     }
                     text.to_mut().iter_mut().filter(|it| **it == b',').for_each(|it| *it = b'.');

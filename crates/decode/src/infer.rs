@@ -6,15 +6,16 @@ mod shape;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::RecordBatchReader;
-use arrow::datatypes::{DataType, Fields};
+use arrow::array::{AsArray, RecordBatchReader};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Fields, TimeUnit, TimestampMicrosecondType};
 use penstock_project::{ColumnType, Format, InputOptions, Member};
-use penstock_timeline::Zone;
+use penstock_timeline::{DAY, Instant, Zone};
 
 use crate::csv::CsvLayout;
 use crate::json::{Cursor, Framing};
 use crate::value::time::TimeParser;
-use crate::{Chunker, Error, Layout, Target, layout, open_text, parquet};
+use crate::{Chunker, Decoder, Error, Layout, Source, Target, layout, open_text, parquet};
 use shape::{Object, Shape};
 
 /// Values past this that do not fit the inferred types become visible rejects.
@@ -22,15 +23,24 @@ const SAMPLE_BYTES: u64 = 32 << 20;
 
 /// Names that say "this is when it happened", the plainest first.
 const TIME_NAMES: [&str; 10] = [
-    "ts", "timestamp", "@timestamp", "time", "event_time", "time_local", "time_iso8601", "datetime",
-    "created_at", "date",
+    "ts",
+    "timestamp",
+    "@timestamp",
+    "time",
+    "event_time",
+    "time_local",
+    "time_iso8601",
+    "datetime",
+    "created_at",
+    "date",
 ];
 
 /// Infers one table from `paths`, which are files of one kind.
 pub fn infer(paths: &[&Path], zone: Zone) -> Result<Target, Error> {
     let first = paths.first().ok_or_else(|| Error::Unreadable("there is no file".into()))?;
     let head = layout::head(first)?;
-    let mut target = Target { members: Vec::new(), time: None, options: InputOptions::default(), zone };
+    let mut target =
+        Target { members: Vec::new(), time: None, options: InputOptions::default(), zone };
     let format = match Format::from_path(first).or_else(|| layout::self_describing(&head)) {
         Some(format) => format,
         None => sniff(&head, &mut target)?,
@@ -46,25 +56,50 @@ pub fn infer(paths: &[&Path], zone: Zone) -> Result<Target, Error> {
     if target.members.is_empty() {
         return Err(Error::Unreadable(format!("found no {format} records to infer columns from")));
     }
+    Ok(target)
+}
+
+/// The column most likely to say when an event happened. One that reaches past `horizon`, as an
+/// expiry date does, says something else.
+pub fn infer_time(path: &Path, target: &Target, horizon: Instant) -> Result<Option<usize>, Error> {
+    const PIECES_SAMPLED: usize = 32;
     let rank = |member: &Member| {
         let named = TIME_NAMES.iter().position(|name| member.name.eq_ignore_ascii_case(name));
-        match member.kind {
-            ColumnType::Timestamp => Some(named.unwrap_or(TIME_NAMES.len())),
-            ColumnType::Date => Some(TIME_NAMES.len() + 1 + named.unwrap_or(TIME_NAMES.len())),
-            _ => None,
-        }
+        let is_date = member.kind == ColumnType::Date;
+        (is_date || member.kind == ColumnType::Timestamp)
+            .then_some((is_date, named.unwrap_or(usize::MAX)))
     };
-    let ranked = target.members.iter().enumerate().filter_map(|(at, it)| Some((rank(it)?, at)));
-    target.time = ranked.min().map(|(_, at)| at);
-    Ok(target)
+    let mut ranked: Vec<_> =
+        target.members.iter().enumerate().filter_map(|(at, it)| Some((rank(it)?, at))).collect();
+    let layout = Arc::new(Layout::of_file(path, target)?);
+    let (mut source, mut buffer) = (Source::open(path, &layout)?, Vec::new());
+    let mut decoder = Decoder::new(target, &layout, horizon - DAY);
+    let (mut rows, mut doubtful) = (0, vec![0; target.members.len()]);
+    for _ in 0..PIECES_SAMPLED {
+        let Some(piece) = source.next(&mut buffer)? else { break };
+        let decoded = decoder.decode(&piece, &buffer)?;
+        rows += decoded.rows();
+        for &(_, at) in &ranked {
+            let times =
+                cast(&decoded.columns[at], &DataType::Timestamp(TimeUnit::Microsecond, None))?;
+            let times = times.as_primitive::<TimestampMicrosecondType>().iter();
+            doubtful[at] += times.filter(|time| time.is_some_and(|time| time > horizon)).count();
+        }
+    }
+    // A few wild times are a producer's fault, and become visible rejects.
+    ranked.retain(|&(_, at)| 1000 * doubtful[at] <= rows);
+    Ok(ranked.into_iter().min().map(|(_, at)| at))
 }
 
 /// The format of a file whose name gives none. Unknown text is read as whole lines.
 fn sniff(head: &[u8], target: &mut Target) -> Result<Format, Error> {
-    let is_csv = |target: &Target| CsvLayout::detect(head, target).is_ok_and(|csv| csv.is_regular(head));
+    let is_csv =
+        |target: &Target| CsvLayout::detect(head, target).is_ok_and(|csv| csv.is_regular(head));
     Ok(match head.trim_ascii_start() {
         [] => return Err(Error::Unreadable("the file is empty".into())),
-        _ if head.contains(&0) => return Err(Error::Unreadable("it is neither text nor Parquet".into())),
+        _ if head.contains(&0) => {
+            return Err(Error::Unreadable("it is neither text nor Parquet".into()));
+        }
         _ if logs::is_syslog(head, target) => Format::Syslog,
         _ if logs::find_log_format(head, target) => Format::Nginx,
         _ if is_csv(target) => Format::Csv,
@@ -92,7 +127,8 @@ fn sample(paths: &[&Path], target: &mut Target) -> Result<Vec<Member>, Error> {
         }
         if let Layout::Csv(csv) = &*layout {
             target.options.headerless = csv.header_line.is_empty();
-            target.options.decimal_comma = csv.dialect.delimiter != b',' && row.has_decimal_commas();
+            target.options.decimal_comma =
+                csv.dialect.delimiter != b',' && row.has_decimal_commas();
         }
     }
     Ok(row.members(target.options.decimal_comma))
@@ -112,7 +148,13 @@ fn sample_json(bytes: &[u8], framing: Framing, row: &mut Object, times: &mut Tim
     }
 }
 
-fn sample_csv(bytes: &[u8], offset: u64, csv: &CsvLayout, row: &mut Object, times: &mut TimeParser) {
+fn sample_csv(
+    bytes: &[u8],
+    offset: u64,
+    csv: &CsvLayout,
+    row: &mut Object,
+    times: &mut TimeParser,
+) {
     let names: Vec<String> = csv.names.iter().map(|name| snake_case(name)).collect();
     for (_, name) in names.iter().enumerate().filter(|(at, _)| csv.is_named(*at)) {
         row.field(name);
@@ -151,7 +193,9 @@ fn column_type(data_type: &DataType) -> ColumnType {
         UInt64 => ColumnType::Decimal { precision: 20, scale: 0 },
         Float16 | Float32 => ColumnType::Real,
         Float64 => ColumnType::Double,
-        &Decimal128(precision, scale @ 0..) => ColumnType::Decimal { precision, scale: scale as u8 },
+        &Decimal128(precision, scale @ 0..) => {
+            ColumnType::Decimal { precision, scale: scale as u8 }
+        }
         Binary => ColumnType::Binary,
         Date32 | Date64 => ColumnType::Date,
         Timestamp(..) => ColumnType::Timestamp,

@@ -28,7 +28,12 @@ pub(crate) fn read(chunk: &[u8], framing: Framing, rows: &mut Rows) {
 }
 
 /// Sets a column from text that is one JSON value, such as a CSV cell.
-pub(crate) fn set_from_text(column: &mut Column, row: usize, text: &[u8], extra: &mut Vec<u8>) -> Outcome {
+pub(crate) fn set_from_text(
+    column: &mut Column,
+    row: usize,
+    text: &[u8],
+    extra: &mut Vec<u8>,
+) -> Outcome {
     let mut cursor = Cursor::new(text.trim_ascii(), Framing::Documents);
     let outcome = read_value(&mut cursor, column, row, extra);
     outcome.and_then(|()| cursor.expect_end()).map_err(|fault| fault.in_value(text))
@@ -36,7 +41,11 @@ pub(crate) fn set_from_text(column: &mut Column, row: usize, text: &[u8], extra:
 
 /// Runs `read`, and keeps what it adds to `extra` as the value of `key`, if it adds anything.
 #[inline]
-pub(crate) fn nest_extra(extra: &mut Vec<u8>, key: &[u8], read: impl FnOnce(&mut Vec<u8>) -> Outcome) -> Outcome {
+pub(crate) fn nest_extra(
+    extra: &mut Vec<u8>,
+    key: &[u8],
+    read: impl FnOnce(&mut Vec<u8>) -> Outcome,
+) -> Outcome {
     let start = extra.len();
     read(extra)?;
     if extra.len() > start {
@@ -47,7 +56,12 @@ pub(crate) fn nest_extra(extra: &mut Vec<u8>, key: &[u8], read: impl FnOnce(&mut
 }
 
 /// Reads the object at the cursor, and adds its undeclared fields to `extra` as `"a":1,`.
-fn read_object(cursor: &mut Cursor, record: &mut Record, row: usize, extra: &mut Vec<u8>) -> Outcome {
+fn read_object(
+    cursor: &mut Cursor,
+    record: &mut Record,
+    row: usize,
+    extra: &mut Vec<u8>,
+) -> Outcome {
     let Record { members, columns, keys } = record;
     let mut previous = Keys::START;
     let mut more = cursor.open(b'}');
@@ -78,8 +92,17 @@ fn read_object(cursor: &mut Cursor, record: &mut Record, row: usize, extra: &mut
     Ok(())
 }
 
-fn read_value(cursor: &mut Cursor, column: &mut Column, row: usize, extra: &mut Vec<u8>) -> Outcome {
-    if column.kind.is_nested() { read_nested(cursor, column, row, extra) } else { read_scalar(cursor, column, row) }
+fn read_value(
+    cursor: &mut Cursor,
+    column: &mut Column,
+    row: usize,
+    extra: &mut Vec<u8>,
+) -> Outcome {
+    if column.kind.is_nested() {
+        read_nested(cursor, column, row, extra)
+    } else {
+        read_scalar(cursor, column, row)
+    }
 }
 
 #[inline(always)]
@@ -108,7 +131,8 @@ fn read_scalar(cursor: &mut Cursor, column: &mut Column, row: usize) -> Outcome 
             }
         }
         Values::Float { values, largest } if first.is_ascii_digit() || first == b'-' => {
-            if let Ok((value, length)) = fast_float2::parse_partial::<f64, _>(&cursor.bytes[cursor.at..])
+            if let Ok((value, length)) =
+                fast_float2::parse_partial::<f64, _>(&cursor.bytes[cursor.at..])
                 && value.abs() <= *largest
             {
                 values.push(value);
@@ -134,7 +158,12 @@ fn read_scalar(cursor: &mut Cursor, column: &mut Column, row: usize) -> Outcome 
 
 /// Reads a struct or an array. What it does not declare is added to `extra` as one JSON value
 /// of the same shape.
-fn read_nested(cursor: &mut Cursor, column: &mut Column, row: usize, extra: &mut Vec<u8>) -> Outcome {
+fn read_nested(
+    cursor: &mut Cursor,
+    column: &mut Column,
+    row: usize,
+    extra: &mut Vec<u8>,
+) -> Outcome {
     if cursor.eat(b"null") {
         column.set_null(row);
         return Ok(());

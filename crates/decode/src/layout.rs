@@ -32,7 +32,9 @@ impl Layout {
         Ok(match format {
             Format::Json => Layout::Json(Framing::detect(head)),
             Format::Csv => Layout::Csv(CsvLayout::detect(head, target)?),
-            Format::Nginx => Layout::Nginx(options.log_format.clone().unwrap_or_else(LogFormat::combined)),
+            Format::Nginx => {
+                Layout::Nginx(options.log_format.clone().unwrap_or_else(LogFormat::combined))
+            }
             Format::Syslog => Layout::Syslog,
             Format::Regex => Layout::Regex(options.pattern.clone().ok_or_else(no_pattern)?),
             Format::Parquet => Layout::Parquet,

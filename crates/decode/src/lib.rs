@@ -28,7 +28,7 @@ use penstock_timeline::Zone;
 pub use chunks::{Chunk, Chunker};
 pub use decoded::{Decoded, Reject};
 pub use decoder::Decoder;
-pub use infer::infer;
+pub use infer::{infer, infer_time};
 pub use layout::Layout;
 pub use source::{Piece, Source};
 pub use text::open_text;

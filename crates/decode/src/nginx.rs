@@ -30,9 +30,14 @@ impl NginxReader {
             variable: part.variable.clone(),
             followed_by: part.followed_by.clone().into(),
             slot: Slot::named(&part.variable, members),
-            parts: (part.variable == "request").then(|| REQUEST_PARTS.map(|it| Slot::named(it, members))),
+            parts: (part.variable == "request")
+                .then(|| REQUEST_PARTS.map(|it| Slot::named(it, members))),
         });
-        NginxReader { prefix: format.prefix.clone().into(), fields: fields.collect(), unescaped: Vec::new() }
+        NginxReader {
+            prefix: format.prefix.clone().into(),
+            fields: fields.collect(),
+            unescaped: Vec::new(),
+        }
     }
 
     pub fn read(&mut self, chunk: &[u8], rows: &mut Rows) {
@@ -50,12 +55,17 @@ impl NginxReader {
                 let expected = String::from_utf8_lossy(&field.followed_by);
                 mismatch(format!("no `{expected}` after ${}", field.variable))
             })?;
-            let text = if escaped { unescape(&chunk[at..end], &mut self.unescaped) } else { &chunk[at..end] };
+            let text = if escaped {
+                unescape(&chunk[at..end], &mut self.unescaped)
+            } else {
+                &chunk[at..end]
+            };
             at = end + field.followed_by.len();
             match (text, &field.parts) {
                 (b"-", _) => {}
                 (_, Some(parts)) => put_request(text, &field.slot, parts, rows)?,
-                (b"", None) if field.slot.column.is_none_or(|it| !rows.record.columns[it].is_text()) => {}
+                (b"", None)
+                    if field.slot.column.is_none_or(|it| !rows.record.columns[it].is_text()) => {}
                 (_, None) => rows.put(&field.slot, text)?,
             }
         }
@@ -77,7 +87,10 @@ impl Field {
         loop {
             at = search::any_of(chunk, at, [first, b'\\', b'\n']);
             let after = chunk.get(at + 1..line_end)?;
-            if chunk[at] == first && after.len() >= rest.len() && rest.iter().zip(after).all(|(a, b)| a == b) {
+            if chunk[at] == first
+                && after.len() >= rest.len()
+                && rest.iter().zip(after).all(|(a, b)| a == b)
+            {
                 return Some((at, escaped));
             }
             escaped |= chunk[at] == b'\\';
@@ -108,11 +121,14 @@ fn put_request(request: &[u8], whole: &Slot, slots: &[Slot; 3], rows: &mut Rows)
 
 #[inline]
 fn split_request(request: &[u8]) -> Option<[&[u8]; 3]> {
-    let method_end = request.iter().position(|it| !it.is_ascii_uppercase() && !b"-_".contains(it))?;
+    let method_end =
+        request.iter().position(|it| !it.is_ascii_uppercase() && !b"-_".contains(it))?;
     let (method, rest) = request.split_at(method_end);
     let rest = rest.strip_prefix(b" ").filter(|_| !method.is_empty())?;
     match rest.iter().rposition(|&byte| byte == b' ') {
-        Some(at) if rest[at + 1..].starts_with(b"HTTP/") => Some([method, &rest[..at], &rest[at + 1..]]),
+        Some(at) if rest[at + 1..].starts_with(b"HTTP/") => {
+            Some([method, &rest[..at], &rest[at + 1..]])
+        }
         // HTTP/0.9 names no protocol.
         _ => rest.starts_with(b"/").then_some([method, rest, b""]),
     }

@@ -38,7 +38,11 @@ pub(crate) fn open(path: &Path) -> Result<ParquetRecordBatchReader, Error> {
     Ok(builder.with_batch_size(BATCH_ROWS).build()?)
 }
 
-pub(crate) fn read<'a>(batch: &'a RecordBatch, first_row: u64, rows: &mut Rows) -> Result<Decoded<'a>, ArrowError> {
+pub(crate) fn read<'a>(
+    batch: &'a RecordBatch,
+    first_row: u64,
+    rows: &mut Rows,
+) -> Result<Decoded<'a>, ArrowError> {
     let options = EncoderOptions::default().with_explicit_nulls(true);
     let (mut passing, mut converted) = (Vec::new(), Vec::new());
     for (field, array) in batch.schema_ref().fields().iter().zip(batch.columns()) {
@@ -74,7 +78,8 @@ fn fits(array: &ArrayRef, kind: &ColumnType) -> bool {
                 && cast(array, &wanted).is_ok_and(|times| {
                     let times = times.as_primitive::<TimestampMicrosecondType>();
                     let mut extremes = [min(times), max(times)].into_iter().flatten();
-                    times.null_count() == array.null_count() && extremes.all(|it| CALENDAR.contains(it))
+                    times.null_count() == array.null_count()
+                        && extremes.all(|it| CALENDAR.contains(it))
                 })
         }
         (Int8 | Int16 | UInt8 | UInt16, ColumnType::Int | ColumnType::BigInt)
@@ -92,7 +97,12 @@ struct Converted<'a> {
 }
 
 impl<'a> Converted<'a> {
-    fn new(slot: Slot, field: &'a FieldRef, array: &'a ArrayRef, options: &'a EncoderOptions) -> Result<Self, ArrowError> {
+    fn new(
+        slot: Slot,
+        field: &'a FieldRef,
+        array: &'a ArrayRef,
+        options: &'a EncoderOptions,
+    ) -> Result<Self, ArrowError> {
         Ok(Converted { slot, array, encoder: make_encoder(field, array, options)? })
     }
 
@@ -109,17 +119,24 @@ impl<'a> Converted<'a> {
                 rows.put_extra(&self.slot, |extra| self.encoder.encode(row, extra));
                 Ok(())
             }
-            (DataType::Utf8, _) => rows.put(&self.slot, self.array.as_string::<i32>().value(row).as_bytes()),
+            (DataType::Utf8, _) => {
+                rows.put(&self.slot, self.array.as_string::<i32>().value(row).as_bytes())
+            }
             (DataType::Binary, _) => match self.array.as_binary::<i32>().value(row) {
                 bytes if str::from_utf8(bytes).is_ok() => rows.put(&self.slot, bytes),
-                bytes => rows.put_with(&self.slot, |_, _| Err(Fault::value(bytes, "is not UTF-8 text"))),
+                bytes => {
+                    rows.put_with(&self.slot, |_, _| Err(Fault::value(bytes, "is not UTF-8 text")))
+                }
             },
             _ => {
                 json.clear();
                 self.encoder.encode(row, json);
                 rows.put_with(&self.slot, |column, extra| match json.as_slice() {
                     // JSON has no other way to write these.
-                    b"null" => Err(Fault::value(b"NaN or infinity", format_args!("does not fit {}", column.kind))),
+                    b"null" => Err(Fault::value(
+                        b"NaN or infinity",
+                        format_args!("does not fit {}", column.kind),
+                    )),
                     json => json::set_from_text(column, target_row, json, extra),
                 })
             }

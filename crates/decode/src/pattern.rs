@@ -16,7 +16,11 @@ impl PatternReader {
     pub fn new(pattern: &Regex, members: &[Member]) -> Self {
         let names = pattern.capture_names().enumerate();
         let groups = names.filter_map(|(group, name)| Some((group, Slot::named(name?, members))));
-        PatternReader { pattern: pattern.clone(), groups: groups.collect(), locations: pattern.capture_locations() }
+        PatternReader {
+            pattern: pattern.clone(),
+            groups: groups.collect(),
+            locations: pattern.capture_locations(),
+        }
     }
 
     pub fn read(&mut self, chunk: &[u8], rows: &mut Rows) {

@@ -75,10 +75,15 @@ impl Rows {
     }
 
     /// Lets `set` fill the slot's column, and files what it leaves over under the slot's name.
-    pub fn put_with(&mut self, slot: &Slot, set: impl FnOnce(&mut Column, &mut Vec<u8>) -> Outcome) -> Outcome {
+    pub fn put_with(
+        &mut self,
+        slot: &Slot,
+        set: impl FnOnce(&mut Column, &mut Vec<u8>) -> Outcome,
+    ) -> Outcome {
         let Some(at) = slot.column else { return Ok(()) };
         let column = &mut self.record.columns[at];
-        let outcome = crate::json::nest_extra(&mut self.extra, &slot.key, |extra| set(column, extra));
+        let outcome =
+            crate::json::nest_extra(&mut self.extra, &slot.key, |extra| set(column, extra));
         outcome.map_err(|fault| fault.within(&self.record.members[at].name))
     }
 
@@ -117,7 +122,10 @@ impl Rows {
         let columns = &mut self.record.columns;
         Ok(Decoded {
             absent: columns.iter_mut().map(|column| column.absent(rows)).collect(),
-            columns: columns.iter_mut().map(|column| column.finish(rows)).collect::<Result<_, _>>()?,
+            columns: columns
+                .iter_mut()
+                .map(|column| column.finish(rows))
+                .collect::<Result<_, _>>()?,
             extra: self.extras.finish(rows)?,
             origin,
             spans: std::mem::replace(&mut self.spans, Vec::with_capacity(rows + rows / 16)),
@@ -150,7 +158,11 @@ impl<'a> Utf8Check<'a> {
 
 /// Hands `read` the span of each line of `chunk` that is not blank.
 #[inline]
-pub(crate) fn each_line(chunk: &[u8], rows: &mut Rows, mut read: impl FnMut(&mut Rows, Span) -> Outcome) {
+pub(crate) fn each_line(
+    chunk: &[u8],
+    rows: &mut Rows,
+    mut read: impl FnMut(&mut Rows, Span) -> Outcome,
+) {
     let utf8 = Utf8Check::new(chunk);
     let mut start = 0;
     for end in memchr::memchr_iter(b'\n', chunk).chain([chunk.len()]) {

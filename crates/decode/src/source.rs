@@ -16,7 +16,10 @@ pub enum Source {
 pub enum Piece {
     /// Its bytes are in the buffer given to [`Source::next`].
     Text(Chunk),
-    Rows { batch: RecordBatch, first_row: u64 },
+    Rows {
+        batch: RecordBatch,
+        first_row: u64,
+    },
 }
 
 impl Source {

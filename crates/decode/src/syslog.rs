@@ -24,8 +24,9 @@ pub(crate) const FIELDS: [&[&str]; 9] = [
     &["structured_data"],
 ];
 
-const MONTHS: [&[u8; 3]; 12] =
-    [b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec"];
+const MONTHS: [&[u8; 3]; 12] = [
+    b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec",
+];
 
 /// A line's fields, in the order of [`FIELDS`] after the time. An empty one is missing.
 #[derive(Default)]
@@ -69,7 +70,9 @@ impl SyslogReader {
     pub fn read(&mut self, chunk: &[u8], rows: &mut Rows) {
         each_line(chunk, rows, |rows, span| {
             let line = self.parse(&chunk[span.bytes()]).ok_or_else(|| {
-                Fault::record("not a syslog line: expected a time such as `Mar  1 12:00:00`, then a host")
+                Fault::record(
+                    "not a syslog line: expected a time such as `Mar  1 12:00:00`, then a host",
+                )
             })?;
             self.put(&line, rows)
         });
@@ -113,7 +116,8 @@ impl SyslogReader {
     pub fn parse<'a>(&mut self, mut text: &'a [u8]) -> Option<Line<'a>> {
         let mut line = Line::default();
         if let Some(rest) = text.strip_prefix(b"<") {
-            let (priority, length) = number::integer_prefix(rest).filter(|it| (0..192).contains(&it.0))?;
+            let (priority, length) =
+                number::integer_prefix(rest).filter(|it| (0..192).contains(&it.0))?;
             line.priority = Some(priority);
             text = rest[length..].strip_prefix(b">")?;
             if let Some(rest) = text.strip_prefix(b"1 ") {
@@ -132,7 +136,8 @@ impl SyslogReader {
         }
         line.message = text;
         if let Some(tag) = word(&mut text).strip_suffix(b":") {
-            let bracket = tag.iter().rposition(|&byte| byte == b'[').filter(|_| tag.ends_with(b"]"));
+            let bracket =
+                tag.iter().rposition(|&byte| byte == b'[').filter(|_| tag.ends_with(b"]"));
             (line.app, line.pid) = match bracket {
                 Some(at) => (&tag[..at], &tag[at + 1..tag.len() - 1]),
                 None => (tag, &[][..]),

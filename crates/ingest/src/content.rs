@@ -88,5 +88,9 @@ pub(crate) fn continuation(path: &Path, loaded: &LoadedFile) -> io::Result<Optio
     through_tail.add(&after[..after.len().min(tail_length as usize)]);
     let has_grown = after.len() as u64 > tail_length;
     let holds = through_tail.digest() == *loaded.content();
-    Ok(holds.then(|| Continuation { rest: Box::new(Cursor::new(after).chain(text)), hasher, has_grown }))
+    Ok(holds.then(|| Continuation {
+        rest: Box::new(Cursor::new(after).chain(text)),
+        hasher,
+        has_grown,
+    }))
 }

@@ -22,7 +22,8 @@ pub(crate) fn load(
     let maker = RowMaker::new(loader, table, rejected);
     let [rows, bad_rows] = [&*table, rejected].map(|table| TableWriter::new(table, &table.spec));
     let last_load = &mut commit.ledger.last_load;
-    let loaded = pipeline::run(loader, plan.tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
+    let loaded =
+        pipeline::run(loader, plan.tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
     commit.ledger.files = [plan.files, loaded].concat();
 
     report.replaced = replace::drop_loads(table, &plan.dropped, &mut commit, loader.threads)?;

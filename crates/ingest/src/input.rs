@@ -8,11 +8,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
 use glob::{MatchOptions, Pattern};
-use penstock_store::Stamp;
+use penstock_store::{LoadedFile, Stamp};
 
 /// Hidden files are often another program's unfinished copies.
-const MATCHING: MatchOptions =
-    MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
+const MATCHING: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: true,
+};
 
 /// A project's folder, which input files are named relative to.
 pub struct Folder {
@@ -36,10 +39,15 @@ impl Folder {
     pub(crate) fn find(&self, path: impl AsRef<Path>) -> Result<Option<Input>> {
         let path: PathBuf = self.root.join(path).components().collect();
         let metadata = match fs_err::metadata(&path) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(None);
+            }
             metadata => metadata?,
         };
-        let nanos = |seconds: i64, nanos: i64| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
+        let nanos =
+            |seconds: i64, nanos: i64| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
         let stamp = Stamp {
             size: metadata.len(),
             inode: metadata.ino(),
@@ -53,7 +61,8 @@ impl Folder {
     /// A file that a user named, relative to the working directory.
     pub fn named(&self, path: &Path) -> Result<Input> {
         let absolute = std::path::absolute(path)?;
-        let is_plainly_inside = absolute.starts_with(&self.root) && absolute.iter().all(|part| part != "..");
+        let is_plainly_inside =
+            absolute.starts_with(&self.root) && absolute.iter().all(|part| part != "..");
         fs_err::metadata(path)?;
         match self.find(if is_plainly_inside { absolute } else { fs_err::canonicalize(path)? })? {
             Some(input) => Ok(input),
@@ -66,10 +75,19 @@ impl Folder {
         let mut inputs = Vec::new();
         for pattern in patterns {
             for path in glob::glob_with(&self.absolute_pattern(pattern), MATCHING)? {
-                inputs.extend(self.find(path?)?.filter(|input| !input.path.starts_with(&self.lake)));
+                inputs
+                    .extend(self.find(path?)?.filter(|input| !input.path.starts_with(&self.lake)));
             }
         }
         inputs.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(inputs)
+    }
+
+    /// The matching files that have changed since a load last saw them, going by their stamps.
+    pub fn unread(&self, patterns: &[String], loaded: &[LoadedFile]) -> Result<Vec<Input>> {
+        let seen: HashSet<Stamp> = loaded.iter().map(|file| file.stamp).collect();
+        let mut inputs = distinct(self.matching(patterns)?);
+        inputs.retain(|input| input.stamp.size > 0 && !seen.contains(&input.stamp));
         Ok(inputs)
     }
 
@@ -77,7 +95,9 @@ impl Folder {
     pub(crate) fn matcher(&self, patterns: &[String]) -> Result<impl Fn(&str) -> bool> {
         let patterns = patterns.iter().map(|pattern| Pattern::new(&self.absolute_pattern(pattern)));
         let patterns = patterns.collect::<Result<Vec<_>, _>>()?;
-        Ok(move |name: &str| patterns.iter().any(|it| it.matches_path_with(&self.root.join(name), MATCHING)))
+        Ok(move |name: &str| {
+            patterns.iter().any(|it| it.matches_path_with(&self.root.join(name), MATCHING))
+        })
     }
 
     fn absolute_pattern(&self, pattern: &str) -> String {
@@ -97,7 +117,8 @@ impl Input {
 pub(crate) fn distinct(mut inputs: Vec<Input>) -> Vec<Input> {
     let (mut names, mut stamps) = (HashSet::new(), HashSet::new());
     inputs.retain(|it| {
-        it.is_transient || names.insert(it.name.clone()) && (it.stamp.inode == 0 || stamps.insert(it.stamp))
+        it.is_transient
+            || names.insert(it.name.clone()) && (it.stamp.inode == 0 || stamps.insert(it.stamp))
     });
     inputs
 }
@@ -113,5 +134,8 @@ pub(crate) fn wait_until_aged(nanos: i64, age: Duration) {
 /// write in that tick, for good, as its stamp would not change.
 pub(crate) fn wait_out_tick(stamp: &Stamp) {
     let whole_seconds = stamp.changed_nanos % 1_000_000_000 == 0;
-    wait_until_aged(stamp.changed_nanos, Duration::from_millis(if whole_seconds { 2000 } else { 12 }));
+    wait_until_aged(
+        stamp.changed_nanos,
+        Duration::from_millis(if whole_seconds { 2000 } else { 12 }),
+    );
 }

@@ -30,14 +30,19 @@ pub(crate) fn load(
 ) -> Result<LoadReport> {
     let inputs = input::distinct(inputs);
     let on_change = loader.on_change(selection);
-    let is_whole = on_change.map_or(!loader.table.files.is_empty(), |choice| choice == OnChange::Replace);
+    let is_whole =
+        on_change.map_or(!loader.table.files.is_empty(), |choice| choice == OnChange::Replace);
     let (mut report, mut commit) = (LoadReport::default(), changes.begin("LOAD"));
     if inputs.is_empty() {
         return Ok(report);
     }
     let last = &changes.ledger;
     if (last.files_are_whole || !is_whole) && restamp_if_same(&mut commit.ledger.files, &inputs)? {
-        let skip = |(input, entry): (Input, &LoadedFile)| Skipped { file: input.name, loaded_as: entry.source.clone(), partly: false };
+        let skip = |(input, entry): (Input, &LoadedFile)| Skipped {
+            file: input.name,
+            loaded_as: entry.source.clone(),
+            partly: false,
+        };
         report.skipped = inputs.into_iter().zip(&last.files).map(skip).collect();
         if commit.ledger != *last {
             *changes = changes.commit(commit)?;
@@ -53,7 +58,8 @@ pub(crate) fn load(
     let [rows, bad_rows] = [&*changes, rejected].map(|table| TableWriter::new(table, &table.spec));
     let tasks = inputs.iter().cloned().map(Task::new).collect();
     let last_load = &mut commit.ledger.last_load;
-    commit.ledger.files = pipeline::run(loader, tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
+    commit.ledger.files =
+        pipeline::run(loader, tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
     commit.ledger.files_are_whole = is_whole;
     for input in inputs.iter().filter(|_| is_whole) {
         if loader.folder.find(&input.path)?.is_none_or(|now| now.stamp != input.stamp) {
@@ -63,7 +69,8 @@ pub(crate) fn load(
 
     let staged = Snapshot { files: rows.finish(loader.threads)?.files, ..changes.clone() };
     let differences = TableWriter::new(changes, &changes.spec);
-    let comparison = diff::Comparison { loader, maker: &maker, load: commit.ledger.last_load, is_whole };
+    let comparison =
+        diff::Comparison { loader, maker: &maker, load: commit.ledger.last_load, is_whole };
     let counts = comparison.write(folded, &staged, &differences);
     staged.discard(&staged.files);
     let counts = counts?;
@@ -81,7 +88,13 @@ pub(crate) fn load(
     let written = differences.finish(loader.threads)?;
     (commit.add, commit.changed, report.keyed) = (written.files, written.touched, Some(counts));
     let superseded = last.files.iter().filter(|_| is_whole).flat_map(LoadedFile::loads);
-    rejects::pair_with(&mut commit, [changes, rejected], bad_rows, &superseded.collect::<Vec<_>>(), loader.threads)?;
+    rejects::pair_with(
+        &mut commit,
+        [changes, rejected],
+        bad_rows,
+        &superseded.collect::<Vec<_>>(),
+        loader.threads,
+    )?;
     *changes = changes.commit(commit)?;
     Ok(report)
 }

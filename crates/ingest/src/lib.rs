@@ -26,7 +26,11 @@ pub use specs::specs;
 pub trait RowRules: Sync {
     /// From the columns that input gives, and which of their values it left out, makes all the
     /// table's columns. Also returns each row that breaks a rule, and why.
-    fn apply(&self, columns: &[ArrayRef], absent: &[Option<BooleanBuffer>]) -> Result<(Vec<ArrayRef>, Failures)>;
+    fn apply(
+        &self,
+        columns: &[ArrayRef],
+        absent: &[Option<BooleanBuffer>],
+    ) -> Result<(Vec<ArrayRef>, Failures)>;
 }
 
 pub type Failures = std::collections::BTreeMap<usize, String>;
@@ -56,6 +60,17 @@ pub struct Stored {
     pub rejected: Snapshot,
     /// A keyed table's latest row for each key.
     pub folded: Option<Snapshot>,
+}
+
+impl Stored {
+    /// In the order of [`specs`].
+    pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
+        [&self.appended, &self.rejected].into_iter().chain(&self.folded)
+    }
+
+    pub fn snapshots_mut(&mut self) -> impl Iterator<Item = &mut Snapshot> {
+        [&mut self.appended, &mut self.rejected].into_iter().chain(&mut self.folded)
+    }
 }
 
 pub struct Loader<'a> {
@@ -115,10 +130,22 @@ pub struct KeyedChanges {
 impl Loader<'_> {
     /// Loads what is new in `inputs`: all of it or, on an error, none. `stored` follows each
     /// commit that is known to have landed.
-    pub fn load(&self, stored: &mut Stored, inputs: Vec<Input>, selection: Selection) -> Result<LoadReport> {
+    pub fn load(
+        &self,
+        stored: &mut Stored,
+        inputs: Vec<Input>,
+        selection: Selection,
+    ) -> Result<LoadReport> {
         self.complete(stored)?;
         let report = match &stored.folded {
-            Some(folded) => keyed::load(self, &mut stored.appended, folded, &stored.rejected, inputs, selection)?,
+            Some(folded) => keyed::load(
+                self,
+                &mut stored.appended,
+                folded,
+                &stored.rejected,
+                inputs,
+                selection,
+            )?,
             None => events::load(self, &mut stored.appended, &stored.rejected, inputs, selection)?,
         };
         self.complete(stored)?;

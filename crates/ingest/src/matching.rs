@@ -45,7 +45,12 @@ struct Matcher<'a> {
     plan: Plan,
 }
 
-pub(crate) fn plan(loader: &Loader, known: &[LoadedFile], inputs: Vec<Input>, selection: Selection) -> Result<Plan> {
+pub(crate) fn plan(
+    loader: &Loader,
+    known: &[LoadedFile],
+    inputs: Vec<Input>,
+    selection: Selection,
+) -> Result<Plan> {
     let mut matcher = Matcher {
         loader,
         selection,
@@ -70,7 +75,9 @@ pub(crate) fn plan(loader: &Loader, known: &[LoadedFile], inputs: Vec<Input>, se
                 plan.files.push(LoadedFile { path: None, ..entry });
             }
             // Its path is kept so that a corrected file put there later is not taken for new events.
-            Whereabouts::Displaced => plan.files.push(LoadedFile { stamp: Stamp::default(), ..entry }),
+            Whereabouts::Displaced => {
+                plan.files.push(LoadedFile { stamp: Stamp::default(), ..entry })
+            }
             _ => plan.files.push(entry),
         }
     }
@@ -84,19 +91,29 @@ fn is_log(loader: &Loader) -> bool {
 impl Matcher<'_> {
     /// Settles the inputs that are unchanged or still hold what was loaded from their path.
     fn match_in_place(&mut self, inputs: Vec<Input>) -> Result<Vec<Input>> {
-        let located = || self.entries.iter().zip(0..).filter_map(|(entry, at)| Some((entry, entry.path.clone()?, at)));
-        let by_stamp: HashMap<Stamp, usize> = located().map(|(entry, _, at)| (entry.stamp, at)).collect();
+        let located = || {
+            self.entries
+                .iter()
+                .zip(0..)
+                .filter_map(|(entry, at)| Some((entry, entry.path.clone()?, at)))
+        };
+        let by_stamp: HashMap<Stamp, usize> =
+            located().map(|(entry, _, at)| (entry.stamp, at)).collect();
         let by_path: HashMap<String, usize> = located().map(|(_, path, at)| (path, at)).collect();
         let mut unknown = Vec::new();
         for input in inputs {
-            if let Some(&at) = by_stamp.get(&input.stamp).filter(|&&at| input.has_stamp(&self.entries[at].stamp)) {
+            if let Some(&at) =
+                by_stamp.get(&input.stamp).filter(|&&at| input.has_stamp(&self.entries[at].stamp))
+            {
                 self.adopt(at, &input, None);
                 continue;
             }
             input::wait_out_tick(&input.stamp);
             let known = by_path.get(&input.name).filter(|_| !input.is_transient);
             let holds = known.map(|&at| self.examine(at, &input)).transpose()?;
-            if holds != Some(true) && !content::head(&input.path).with_context(|| input.name.clone())?.is_empty() {
+            if holds != Some(true)
+                && !content::head(&input.path).with_context(|| input.name.clone())?.is_empty()
+            {
                 unknown.push(input);
             }
         }
@@ -110,7 +127,8 @@ impl Matcher<'_> {
             let entry = &self.entries[at];
             let was_sought = entry.stamp == Stamp::default();
             if self.whereabouts[at] == Whereabouts::Unexamined
-                && let Some(path) = entry.path.as_ref().filter(|_| !was_sought && is_watched(&entry.source))
+                && let Some(path) =
+                    entry.path.as_ref().filter(|_| !was_sought && is_watched(&entry.source))
             {
                 match self.loader.folder.find(path)? {
                     Some(input) if input.has_stamp(&entry.stamp) => self.adopt(at, &input, None),
@@ -134,8 +152,10 @@ impl Matcher<'_> {
         let lengths: BTreeSet<u64> = by_head.keys().map(|head| head.length).collect();
         let mut unknown = Vec::new();
         for input in inputs {
-            let heads = content::head_digests(&content::head(&input.path)?, lengths.iter().copied());
-            let mut candidates: Vec<usize> = heads.iter().filter_map(|it| by_head.get(it)).flatten().copied().collect();
+            let heads =
+                content::head_digests(&content::head(&input.path)?, lengths.iter().copied());
+            let mut candidates: Vec<usize> =
+                heads.iter().filter_map(|it| by_head.get(it)).flatten().copied().collect();
             candidates.sort_by_key(|&at| std::cmp::Reverse(self.entries[at].content().length));
             if !self.match_candidates(&input, &candidates)? {
                 unknown.push(input);
@@ -180,8 +200,12 @@ impl Matcher<'_> {
             if self.whereabouts[at] != Whereabouts::Displaced {
                 continue;
             }
-            for path in rotation::siblings(&self.loader.folder.root.join(&self.entries[at].source)) {
-                let is_free = |it: &Input| !self.claimed.contains(&it.name) && unknown.iter().all(|other| other.name != it.name);
+            for path in rotation::siblings(&self.loader.folder.root.join(&self.entries[at].source))
+            {
+                let is_free = |it: &Input| {
+                    !self.claimed.contains(&it.name)
+                        && unknown.iter().all(|other| other.name != it.name)
+                };
                 if let Some(sibling) = self.loader.folder.find(path)?.filter(is_free)
                     && self.examine(at, &sibling)?
                 {
@@ -194,7 +218,8 @@ impl Matcher<'_> {
 
     fn take_as_new(&mut self, input: Input) -> Result<()> {
         let was_here = |at: &usize| {
-            self.whereabouts[*at] == Whereabouts::Displaced && self.entries[*at].path.as_ref() == Some(&input.name)
+            self.whereabouts[*at] == Whereabouts::Displaced
+                && self.entries[*at].path.as_ref() == Some(&input.name)
         };
         if let Some(at) = (0..self.entries.len()).find(was_here) {
             let default = is_log(self.loader).then_some(OnChange::Append);
@@ -219,7 +244,9 @@ impl Matcher<'_> {
     /// Takes out an entry's rows, and forgets every entry that stands for them.
     fn drop_rows(&mut self, at: usize) {
         let load = self.entries[at].load;
-        for (entry, whereabouts) in self.entries.iter().zip(&mut self.whereabouts).filter(|(it, _)| it.load == load) {
+        for (entry, whereabouts) in
+            self.entries.iter().zip(&mut self.whereabouts).filter(|(it, _)| it.load == load)
+        {
             self.plan.dropped.extend(entry.loads());
             *whereabouts = Whereabouts::Superseded;
         }
@@ -247,7 +274,9 @@ impl Matcher<'_> {
             (Whereabouts::Found | Whereabouts::Superseded, _) => true,
             (Whereabouts::Displaced, _) | (_, None) => false,
             (Whereabouts::Unexamined, Some(path)) => match self.loader.folder.find(path)? {
-                Some(file) => file.has_stamp(&entry.stamp) || self.continuation(at, &file)?.is_some(),
+                Some(file) => {
+                    file.has_stamp(&entry.stamp) || self.continuation(at, &file)?.is_some()
+                }
                 None => false,
             },
         })
@@ -259,8 +288,10 @@ impl Matcher<'_> {
         let grown = continuation.filter(|continuation| continuation.has_grown);
         self.note_skipped(at, input, grown.is_some());
         let entry = &mut self.entries[at];
-        (entry.path, entry.stamp) = ((!input.is_transient).then(|| input.name.clone()), input.stamp);
-        self.whereabouts[at] = if grown.is_some() { Whereabouts::Superseded } else { Whereabouts::Found };
+        (entry.path, entry.stamp) =
+            ((!input.is_transient).then(|| input.name.clone()), input.stamp);
+        self.whereabouts[at] =
+            if grown.is_some() { Whereabouts::Superseded } else { Whereabouts::Found };
         if let Some(continuation) = grown {
             self.resume(self.entries[at].clone(), input, continuation);
         }

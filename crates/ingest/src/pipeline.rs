@@ -91,14 +91,24 @@ pub(crate) fn run(
     let total = tasks.iter().map(|task| task.input.stamp.size).sum();
     loader.progress.start(&format!("loading {}", loader.table.name), total);
     let (tasks, files) = (tasks.into_iter(), Vec::new());
-    let feed = Mutex::new(Feed { loader, target, tasks, current: None, files, last_load: *last_load, sequence: 0 });
+    let feed = Mutex::new(Feed {
+        loader,
+        target,
+        tasks,
+        current: None,
+        files,
+        last_load: *last_load,
+        sequence: 0,
+    });
     let has_failed = AtomicBool::new(false);
     let work = || {
         let (mut buffer, mut current) = (Vec::new(), None::<(Arc<Reading>, Decoder)>);
         while !has_failed.load(Ordering::Relaxed) {
             let Some((file, piece, sequence)) = lock(&feed).next(&mut buffer)? else { break };
             current.take_if(|(earlier, _)| !Arc::ptr_eq(earlier, &file));
-            let (_, decoder) = current.get_or_insert_with(|| (file.clone(), Decoder::new(target, &file.layout, file.written_at)));
+            let (_, decoder) = current.get_or_insert_with(|| {
+                (file.clone(), Decoder::new(target, &file.layout, file.written_at))
+            });
             let decoded = decoder.decode(&piece, &buffer).with_context(|| file.name.clone())?;
             let is_tail = matches!(piece, Piece::Text(chunk) if chunk.unfinished);
             let load = if is_tail { file.tail_load } else { file.load };
@@ -128,8 +138,14 @@ pub(crate) fn run(
         report.files += 1;
         report.rejected += body.rejected + tail.rejected;
         report.accepted += body.records + tail.records - body.rejected - tail.rejected;
-        report.first_rejects.extend(notes.iter().take(NOTES_SHOWN - report.first_rejects.len()).cloned());
-        Ok(LoadedFile { records: entry.records + body.records, rejected: entry.rejected + body.rejected, ..entry })
+        report
+            .first_rejects
+            .extend(notes.iter().take(NOTES_SHOWN - report.first_rejects.len()).cloned());
+        Ok(LoadedFile {
+            records: entry.records + body.records,
+            rejected: entry.rejected + body.rejected,
+            ..entry
+        })
     };
     feed.files.drain(..).map(conclude).collect()
 }
@@ -140,7 +156,11 @@ impl Reading {
         let counts = if is_tail { tail } else { body };
         counts.records += (accepted + rejects.len()) as u64;
         counts.rejected += rejects.len() as u64;
-        let note = |it: &Reject| RejectNote { source: self.name.clone(), line: it.line, reason: it.reason.clone() };
+        let note = |it: &Reject| RejectNote {
+            source: self.name.clone(),
+            line: it.line,
+            reason: it.reason.clone(),
+        };
         notes.extend(rejects.iter().take(NOTES_SHOWN).map(note));
         notes.sort_by_key(|note| note.line);
         notes.truncate(NOTES_SHOWN);
@@ -186,7 +206,11 @@ impl Feed<'_> {
             match piece {
                 Some(piece) => {
                     self.sequence += 1;
-                    return Ok(Some((self.current.insert(file).reading.clone(), piece, self.sequence)));
+                    return Ok(Some((
+                        self.current.insert(file).reading.clone(),
+                        piece,
+                        self.sequence,
+                    )));
                 }
                 None => self.files.push((file.reading, file.entry)),
             }
@@ -196,25 +220,44 @@ impl Feed<'_> {
     fn open(&mut self, Task { input, earlier, open }: Task) -> Result<OpenFile> {
         let layout = Arc::new(Layout::of_file(&input.path, self.target)?);
         self.last_load += 2;
-        let fresh = LoadedFile { source: input.name.clone(), load: self.last_load - 1, ..LoadedFile::default() };
+        let fresh = LoadedFile {
+            source: input.name.clone(),
+            load: self.last_load - 1,
+            ..LoadedFile::default()
+        };
         let (mut entry, source, hasher) = match (earlier, &*layout) {
-            (Some(_), Layout::Parquet) => bail!("bytes were added after the end of the Parquet data"),
+            (Some(_), Layout::Parquet) => {
+                bail!("bytes were added after the end of the Parquet data")
+            }
             (None, Layout::Parquet) => {
                 let (head, body) = content::whole(&input.path)?;
-                (LoadedFile { head, body, ..fresh }, Source::open(&input.path, &layout)?, Hasher::default())
+                (
+                    LoadedFile { head, body, ..fresh },
+                    Source::open(&input.path, &layout)?,
+                    Hasher::default(),
+                )
             }
             (None, _) => {
                 let hasher = Hasher::default();
-                (LoadedFile { body: hasher.digest(), ..fresh }, Source::open(&input.path, &layout)?, hasher)
+                (
+                    LoadedFile { body: hasher.digest(), ..fresh },
+                    Source::open(&input.path, &layout)?,
+                    hasher,
+                )
             }
             (Some(entry), _) => {
                 let reopen = || content::continuation(&input.path, &entry).transpose();
-                let open = open.map(Ok).or_else(reopen).context("it changed while being loaded; try again")??;
-                let chunker = Chunker::new(open.rest, layout.clone(), entry.body.length, entry.lines);
+                let open = open
+                    .map(Ok)
+                    .or_else(reopen)
+                    .context("it changed while being loaded; try again")??;
+                let chunker =
+                    Chunker::new(open.rest, layout.clone(), entry.body.length, entry.lines);
                 (entry, Source::Text(chunker), open.hasher)
             }
         };
-        (entry.path, entry.stamp, entry.tail) = ((!input.is_transient).then(|| input.name.clone()), input.stamp, None);
+        (entry.path, entry.stamp, entry.tail) =
+            ((!input.is_transient).then(|| input.name.clone()), input.stamp, None);
         let reading = Reading {
             name: input.name,
             layout,
@@ -225,7 +268,13 @@ impl Feed<'_> {
             earlier: Counts { records: entry.records, rejected: entry.rejected },
             tally: Mutex::default(),
         };
-        Ok(OpenFile { reading: Arc::new(reading), entry, source, hasher, progress_left: input.stamp.size })
+        Ok(OpenFile {
+            reading: Arc::new(reading),
+            entry,
+            source,
+            hasher,
+            progress_left: input.stamp.size,
+        })
     }
 }
 
@@ -242,7 +291,8 @@ impl OpenFile {
             }
             self.hasher.add(&bytes[head..]);
             if chunk.unfinished {
-                self.entry.tail = Some(Tail { through: self.hasher.digest(), load: self.reading.tail_load });
+                self.entry.tail =
+                    Some(Tail { through: self.hasher.digest(), load: self.reading.tail_load });
             } else {
                 (self.entry.body, self.entry.lines) = (self.hasher.digest(), chunker.lines());
             }

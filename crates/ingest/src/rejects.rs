@@ -21,7 +21,8 @@ pub(crate) fn pair_with(
     replace::drop_loads(rejected, dropped, &mut change, threads)?;
     change.add.extend(writer.finish(threads)?.files);
     let is_empty = change.add.is_empty() && change.remove.is_empty();
-    let pair = PairedRejects { version: table.next_version(), add: change.add, remove: change.remove };
+    let pair =
+        PairedRejects { version: table.next_version(), add: change.add, remove: change.remove };
     commit.ledger.rejects = (!is_empty).then_some(pair);
     Ok(())
 }
@@ -31,7 +32,9 @@ pub(crate) fn complete_pair(table: &Snapshot, rejected: &mut Snapshot) -> Result
     let is_ours = applied.is_some_and(|position| position.table_id == table.id);
     let mut commit = rejected.begin("LOAD");
     match &table.ledger.rejects {
-        Some(pair) if is_ours && applied.is_some_and(|position| position.version < pair.version) => {
+        Some(pair)
+            if is_ours && applied.is_some_and(|position| position.version < pair.version) =>
+        {
             (commit.add, commit.remove) = (pair.add.clone(), pair.remove.clone());
         }
         _ if is_ours => return Ok(()),

@@ -10,12 +10,18 @@ use penstock_project::hidden;
 use penstock_store::{Commit, Snapshot, TableWriter, ranges_of};
 
 /// Adds to `commit` the rewriting of every file that has rows of `loads`, and counts those rows.
-pub(crate) fn drop_loads(table: &Snapshot, loads: &[i64], commit: &mut Commit, threads: usize) -> Result<u64> {
+pub(crate) fn drop_loads(
+    table: &Snapshot,
+    loads: &[i64],
+    commit: &mut Commit,
+    threads: usize,
+) -> Result<u64> {
     if loads.is_empty() {
         return Ok(0);
     }
     let loads: BTreeSet<i64> = loads.iter().copied().collect();
-    let (load_position, time) = (table.spec.schema.index_of(hidden::LOAD)?, table.spec.time_position());
+    let (load_position, time) =
+        (table.spec.schema.index_of(hidden::LOAD)?, table.spec.time_position());
     let survivors = TableWriter::new(table, &table.spec);
     let mut total = 0;
     for (sequence, file) in (0..).zip(&table.files) {

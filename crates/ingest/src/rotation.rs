@@ -11,7 +11,8 @@ pub(crate) fn without_compression(name: &str) -> &str {
 /// The files beside `path` that may be it after rotation.
 pub(crate) fn siblings(path: &Path) -> Vec<PathBuf> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let entries = path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    let entries =
+        path.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
     let rotated = entries.filter(|entry| is_rotation(&name, &entry.file_name().to_string_lossy()));
     let mut paths: Vec<PathBuf> = rotated.map(|entry| entry.path()).collect();
     paths.sort();
@@ -29,5 +30,7 @@ fn is_rotation(name: &str, other: &str) -> bool {
     };
     let (stem, extension) = name.split_at(name.rfind('.').unwrap_or(name.len()));
     let inside = plain.strip_prefix(stem).and_then(|rest| rest.strip_suffix(extension));
-    plain == name && other != name || plain.strip_prefix(name).is_some_and(is_number) || inside.is_some_and(is_number)
+    plain == name && other != name
+        || plain.strip_prefix(name).is_some_and(is_number)
+        || inside.is_some_and(is_number)
 }

@@ -37,25 +37,38 @@ pub(crate) struct Provenance<'a> {
 impl<'a> RowMaker<'a> {
     pub fn new(loader: &'a Loader<'a>, table: &Snapshot, rejected: &Snapshot) -> Self {
         let (schema, rejected_schema) = (table.spec.schema.clone(), rejected.spec.schema.clone());
-        RowMaker { loader, schema, rejected_schema, zone: table.lake.zone, now: table.lake.clock.now() }
+        RowMaker {
+            loader,
+            schema,
+            rejected_schema,
+            zone: table.lake.zone,
+            now: table.lake.clock.now(),
+        }
     }
 
-    pub fn rows(&self, mut decoded: Decoded, from: &Provenance) -> Result<(RecordBatch, Vec<Reject>)> {
+    pub fn rows(
+        &self,
+        mut decoded: Decoded,
+        from: &Provenance,
+    ) -> Result<(RecordBatch, Vec<Reject>)> {
         let (table, rows) = (self.loader.table, decoded.rows());
-        let (declared, mut failures) = self.loader.rules.apply(&decoded.columns, &decoded.absent)?;
+        let (declared, mut failures) =
+            self.loader.rules.apply(&decoded.columns, &decoded.absent)?;
         self.check_horizon(&declared, &mut failures);
-        let added = self.schema.fields()[declared.len()..].iter().map(|field| match field.name().as_str() {
-            hidden::OPERATION => repeat_text(UPSERT, rows),
-            hidden::INGESTED_AT => self.now(field, rows),
-            hidden::SOURCE => repeat_text(from.source, rows),
-            hidden::EXTRA => decoded.extra.clone(),
-            hidden::RAW if table.input.keep_raw => decoded.raw(),
-            // Until they become changes, keyed rows carry their order, so that the last one wins.
-            hidden::LOAD if table.is_keyed() => {
-                Arc::new(Int64Array::from_iter_values(((from.sequence as i64) << 32..).take(rows)))
+        let added = self.schema.fields()[declared.len()..].iter().map(|field| {
+            match field.name().as_str() {
+                hidden::OPERATION => repeat_text(UPSERT, rows),
+                hidden::INGESTED_AT => self.now(field, rows),
+                hidden::SOURCE => repeat_text(from.source, rows),
+                hidden::EXTRA => decoded.extra.clone(),
+                hidden::RAW if table.input.keep_raw => decoded.raw(),
+                // Until they become changes, keyed rows carry their order, so that the last one wins.
+                hidden::LOAD if table.is_keyed() => Arc::new(Int64Array::from_iter_values(
+                    ((from.sequence as i64) << 32..).take(rows),
+                )),
+                hidden::LOAD => Arc::new(Int64Array::from_value(from.load, rows)),
+                _ => new_null_array(field.data_type(), rows),
             }
-            hidden::LOAD => Arc::new(Int64Array::from_value(from.load, rows)),
-            _ => new_null_array(field.data_type(), rows),
         });
         let columns = declared.iter().cloned().chain(added).collect();
         let mut batch = RecordBatch::try_new(self.schema.clone(), columns)?;
@@ -87,7 +100,10 @@ impl<'a> RowMaker<'a> {
     }
 
     pub fn now(&self, field: &Field, rows: usize) -> ArrayRef {
-        Arc::new(TimestampMicrosecondArray::from_value(self.now, rows).with_data_type(field.data_type().clone()))
+        Arc::new(
+            TimestampMicrosecondArray::from_value(self.now, rows)
+                .with_data_type(field.data_type().clone()),
+        )
     }
 
     pub fn rejects(&self, rejects: &[Reject], from: &Provenance) -> Result<RecordBatch> {

@@ -16,7 +16,10 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
     let declared = |added: Vec<(&str, ColumnType)>, time| {
         let columns = table.columns.iter().map(|column| column.member.field(zone));
         let fields: Vec<Field> = columns.chain(added.into_iter().map(field)).collect();
-        let comments = table.columns.iter().filter_map(|it| Some((it.member.name.clone(), it.comment.clone()?)));
+        let comments = table
+            .columns
+            .iter()
+            .filter_map(|it| Some((it.member.name.clone(), it.comment.clone()?)));
         let spec = TableSpec::new(Arc::new(Schema::new(fields)), time);
         TableSpec { description: table.comment.clone(), comments: comments.collect(), ..spec }
     };
@@ -45,5 +48,9 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
     }
     let key = table.key.iter().map(|&at| table.columns[at].member.name.clone()).collect();
     let folded = TableSpec { key, ..declared(Vec::new(), table.time_column()) };
-    vec![(table.name.changes(), declared(added, Some(hidden::INGESTED_AT))), rejected, (table.name.clone(), folded)]
+    vec![
+        (table.name.changes(), declared(added, Some(hidden::INGESTED_AT))),
+        rejected,
+        (table.name.clone(), folded),
+    ]
 }

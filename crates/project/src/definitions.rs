@@ -72,7 +72,11 @@ fn view(
         time = options.take("time").map(|setting| (setting.value, setting.value_site));
         every = options.read("every", |it| Ok((it.period()?, it.value_site.clone())))?;
     }
-    options.finish(if materialized { "materialized view" } else { "view that is not materialized" })?;
+    options.finish(if materialized {
+        "materialized view"
+    } else {
+        "view that is not materialized"
+    })?;
     Ok(View { name, site, comment, materialized, query, time, every })
 }
 

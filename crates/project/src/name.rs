@@ -64,9 +64,26 @@ pub fn normalize(ident: &Ident) -> String {
 
 /// Words that start an expression, and so cannot name a column without quotes.
 const EXPRESSION_WORDS: [&str; 20] = [
-    "all", "any", "array", "case", "cast", "check", "constraint", "current_date", "current_time",
-    "current_timestamp", "current_user", "distinct", "false", "localtime", "localtimestamp", "not",
-    "null", "session_user", "true", "user",
+    "all",
+    "any",
+    "array",
+    "case",
+    "cast",
+    "check",
+    "constraint",
+    "current_date",
+    "current_time",
+    "current_timestamp",
+    "current_user",
+    "distinct",
+    "false",
+    "localtime",
+    "localtimestamp",
+    "not",
+    "null",
+    "session_user",
+    "true",
+    "user",
 ];
 
 /// `name` as SQL text, in quotes only if it needs them.
@@ -78,5 +95,9 @@ pub fn quote(name: &str) -> String {
         || matches!(Token::make_word(name, None), Token::Word(word)
             if RESERVED_FOR_COLUMN_ALIAS.contains(&word.keyword)
                 || RESERVED_FOR_IDENTIFIER.contains(&word.keyword));
-    if is_plain && !is_reserved { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
+    if is_plain && !is_reserved {
+        name.into()
+    } else {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    }
 }

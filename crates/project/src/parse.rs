@@ -3,9 +3,7 @@
 
 use std::sync::Arc;
 
-use sqlparser::ast::{
-    ColumnOption, DataType, Ident, ObjectName, Query, Spanned, TableConstraint,
-};
+use sqlparser::ast::{ColumnOption, DataType, Ident, ObjectName, Query, Spanned, TableConstraint};
 use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -73,7 +71,9 @@ impl Reader<'_> {
     }
 
     fn statement(&mut self) -> Result<Option<Statement>, Error> {
-        use Keyword::{AS, CREATE, EXISTS, IF, MATERIALIZED, NOT, OR, REPLACE, SCHEMA, TABLE, VIEW};
+        use Keyword::{
+            AS, CREATE, EXISTS, IF, MATERIALIZED, NOT, OR, REPLACE, SCHEMA, TABLE, VIEW,
+        };
         let creates = self.parser.parse_keyword(CREATE);
         let _ = self.parser.parse_keywords(&[OR, REPLACE]);
         let materialized = self.parser.parse_keyword(MATERIALIZED);
@@ -124,7 +124,10 @@ impl Reader<'_> {
         match self.parser.peek_tokens() {
             [Token::Word(first), Token::LParen] => matches!(first.keyword, CHECK | UNIQUE),
             [Token::Word(first), Token::Word(second)] => {
-                matches!((first.keyword, second.keyword), (CONSTRAINT, _) | (PRIMARY | FOREIGN, KEY))
+                matches!(
+                    (first.keyword, second.keyword),
+                    (CONSTRAINT, _) | (PRIMARY | FOREIGN, KEY)
+                )
             }
             _ => false,
         }

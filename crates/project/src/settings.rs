@@ -40,12 +40,16 @@ type Values<'a> = BTreeMap<&'a str, Spanned<&'a str>>;
 impl Settings {
     pub fn parse(file: &Arc<SourceFile>, environment: Option<&str>) -> Result<Self, Diagnostic> {
         let mut document = DeTable::parse(&file.text)
-            .map_err(|error| Diagnostic::new(error.message()).at(file, error.span().unwrap_or(0..0)))?
+            .map_err(|error| {
+                Diagnostic::new(error.message()).at(file, error.span().unwrap_or(0..0))
+            })?
             .into_inner();
         let sections = document.remove("env");
         let mut values = strings(file, &document)?;
         let mut environments = BTreeMap::new();
-        for (name, section) in sections.as_ref().map(|it| table(file, it)).transpose()?.into_iter().flatten() {
+        for (name, section) in
+            sections.as_ref().map(|it| table(file, it)).transpose()?.into_iter().flatten()
+        {
             environments.insert(name.get_ref().as_ref(), strings(file, table(file, section)?)?);
         }
         if let Some(name) = environment {
@@ -68,7 +72,8 @@ impl Settings {
             "lake" => self.lake = lake_path(&value)?,
             "timezone" => {
                 let names = chrono_tz::TZ_VARIANTS.iter().map(|zone| zone.name());
-                self.zone = value.parse().map_err(|why| Diagnostic::new(why).suggest(&value, names))?;
+                self.zone =
+                    value.parse().map_err(|why| Diagnostic::new(why).suggest(&value, names))?;
             }
             "refresh_memory" => self.refresh_memory = byte_size(&value)?,
             _ => self.query_memory = byte_size(&value)?,
@@ -94,7 +99,9 @@ fn strings<'a>(file: &Arc<SourceFile>, table: &'a DeTable) -> Result<Values<'a>,
             return Err(unknown.at(file, key.span()).suggest(name, KEYS));
         }
         let Some(text) = value.get_ref().as_str() else {
-            return Err(Diagnostic::new(format!("`{name}` must be in quotes")).at(file, value.span()));
+            return Err(
+                Diagnostic::new(format!("`{name}` must be in quotes")).at(file, value.span())
+            );
         };
         values.insert(name, Spanned::new(value.span(), text));
     }
@@ -130,6 +137,7 @@ fn byte_size(text: &str) -> Result<usize, Diagnostic> {
         text.strip_suffix(unit)?.trim().parse::<usize>().ok()?.checked_mul(*bytes)
     });
     size.filter(|&size| size > 0).ok_or_else(|| {
-        Diagnostic::new(format!("`{text}` is not a size")).help("write it as \"512 MiB\" or \"4 GiB\"")
+        Diagnostic::new(format!("`{text}` is not a size"))
+            .help("write it as \"512 MiB\" or \"4 GiB\"")
     })
 }

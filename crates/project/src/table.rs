@@ -57,6 +57,8 @@ pub struct Column {
 }
 
 impl Table {
+    pub const DEFAULT_MAX_FUTURE: i64 = 7 * DAY;
+
     pub fn is_keyed(&self) -> bool {
         !self.key.is_empty()
     }
@@ -91,7 +93,7 @@ impl Table {
             on_change: options.read("on_change", |setting| setting.one_of(&on_change))?,
             max_rejected: options.read("max_rejected", max_rejected)?.unwrap_or_default(),
             wait: options.read("wait", micros)?.unwrap_or(MINUTE),
-            max_future: options.read("max_future", micros)?.unwrap_or(7 * DAY),
+            max_future: options.read("max_future", micros)?.unwrap_or(Table::DEFAULT_MAX_FUTURE),
             comment: options.take("comment").map(|setting| setting.value),
         };
         options.finish("table")?;
@@ -101,14 +103,18 @@ impl Table {
         for (constraint, site) in constraints {
             table.add_constraint(constraint, &site)?;
         }
-        if let Some(setting) = time.filter(|it| it.value != hidden::INGESTED_AT || table.is_keyed()) {
+        if let Some(setting) = time.filter(|it| it.value != hidden::INGESTED_AT || table.is_keyed())
+        {
             table.set_time(&setting)?;
         }
         if table.columns.iter().all(|column| column.generated.is_some()) {
-            return Err(table.site.error(format!("`{}` has no column to read input into", table.name)));
+            return Err(table
+                .site
+                .error(format!("`{}` has no column to read input into", table.name)));
         }
         if table.input.format == Some(Format::Regex) && table.input.pattern.is_none() {
-            let help = r"add one with a group for each column: pattern = '(?P<level>\w+) (?P<message>.*)'";
+            let help =
+                r"add one with a group for each column: pattern = '(?P<level>\w+) (?P<message>.*)'";
             return Err(table.site.error("the regex format needs a `pattern`").help(help));
         }
         Ok(table)
@@ -148,12 +154,18 @@ impl Table {
         key_site.map_or(Ok(()), |site| self.set_key(vec![self.columns.len() - 1], &site))
     }
 
-    fn add_constraint(&mut self, constraint: TableConstraint, site: &Site) -> Result<(), Diagnostic> {
+    fn add_constraint(
+        &mut self,
+        constraint: TableConstraint,
+        site: &Site,
+    ) -> Result<(), Diagnostic> {
         match constraint {
             TableConstraint::Check(check) => self.checks.push(*check.expr),
             TableConstraint::PrimaryKey(key) => {
                 let position = |expr: &Expr| match expr {
-                    Expr::Identifier(name) => self.position(&normalize(name), &site.narrow(name.span)),
+                    Expr::Identifier(name) => {
+                        self.position(&normalize(name), &site.narrow(name.span))
+                    }
                     other => Err(site.narrow(other.span()).error("expected a column's name")),
                 };
                 let key = key.columns.iter().map(|column| position(&column.column.expr));

@@ -36,12 +36,29 @@ pub struct Member {
 }
 
 const TYPE_NAMES: [&str; 15] = [
-    "BOOLEAN", "TINYINT", "SMALLINT", "INT", "BIGINT", "REAL", "DOUBLE", "DECIMAL", "TEXT", "JSON",
-    "BINARY", "DATE", "TIMESTAMP", "ARRAY", "STRUCT",
+    "BOOLEAN",
+    "TINYINT",
+    "SMALLINT",
+    "INT",
+    "BIGINT",
+    "REAL",
+    "DOUBLE",
+    "DECIMAL",
+    "TEXT",
+    "JSON",
+    "BINARY",
+    "DATE",
+    "TIMESTAMP",
+    "ARRAY",
+    "STRUCT",
 ];
 
 impl Member {
-    pub(crate) fn from_sql(name: &Ident, sql: &ast::DataType, site: &Site) -> Result<Self, Diagnostic> {
+    pub(crate) fn from_sql(
+        name: &Ident,
+        sql: &ast::DataType,
+        site: &Site,
+    ) -> Result<Self, Diagnostic> {
         let kind = ColumnType::from_sql(sql, site)?;
         Ok(Member { name: normalize(name), quoted: name.quote_style.is_some(), kind })
     }
@@ -74,7 +91,9 @@ impl ColumnType {
             ColumnType::BigInt => DataType::Int64,
             ColumnType::Real => DataType::Float32,
             ColumnType::Double => DataType::Float64,
-            ColumnType::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
+            ColumnType::Decimal { precision, scale } => {
+                DataType::Decimal128(*precision, *scale as i8)
+            }
             ColumnType::Text | ColumnType::Json => DataType::Utf8,
             ColumnType::Binary => DataType::Binary,
             ColumnType::Date => DataType::Date32,
@@ -103,8 +122,12 @@ impl ColumnType {
             Sql::Int(_) | Sql::Integer(_) | Sql::Int4(_) => ColumnType::Int,
             Sql::BigInt(_) | Sql::Int8(_) | Sql::Int64 => ColumnType::BigInt,
             Sql::Real | Sql::Float4 | Sql::Float(ExactNumberInfo::None) => ColumnType::Real,
-            Sql::Double(_) | Sql::DoublePrecision | Sql::Float8 | Sql::Float64 => ColumnType::Double,
-            Sql::Decimal(digits) | Sql::Numeric(digits) | Sql::Dec(digits) => decimal(digits, site)?,
+            Sql::Double(_) | Sql::DoublePrecision | Sql::Float8 | Sql::Float64 => {
+                ColumnType::Double
+            }
+            Sql::Decimal(digits) | Sql::Numeric(digits) | Sql::Dec(digits) => {
+                decimal(digits, site)?
+            }
             Sql::Text | Sql::String(_) | Sql::Uuid => ColumnType::Text,
             Sql::Varchar(_) | Sql::CharacterVarying(_) | Sql::Char(_) => ColumnType::Text,
             Sql::JSON | Sql::JSONB => ColumnType::Json,
@@ -112,12 +135,15 @@ impl ColumnType {
             Sql::Date => ColumnType::Date,
             Sql::Timestamp(..) | Sql::Datetime(_) => ColumnType::Timestamp,
             Sql::Array(
-                ArrayElemTypeDef::AngleBracket(element) | ArrayElemTypeDef::SquareBracket(element, _),
+                ArrayElemTypeDef::AngleBracket(element)
+                | ArrayElemTypeDef::SquareBracket(element, _),
             ) => ColumnType::Array(Box::new(Self::from_sql(element, site)?)),
             Sql::Struct(fields, _) if !fields.is_empty() => structure(fields, site)?,
             other => {
                 let name = other.to_string();
-                return Err(site.error(format!("unknown type `{name}`")).suggest(&name, TYPE_NAMES));
+                return Err(site
+                    .error(format!("unknown type `{name}`"))
+                    .suggest(&name, TYPE_NAMES));
             }
         })
     }
@@ -154,7 +180,9 @@ fn structure(fields: &[ast::StructField], site: &Site) -> Result<ColumnType, Dia
 impl fmt::Display for ColumnType {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            ColumnType::Decimal { precision, scale } => write!(out, "DECIMAL({precision}, {scale})"),
+            ColumnType::Decimal { precision, scale } => {
+                write!(out, "DECIMAL({precision}, {scale})")
+            }
             ColumnType::Array(element) => write!(out, "ARRAY<{element}>"),
             ColumnType::Struct(members) => {
                 let members: Vec<String> =
@@ -170,7 +198,11 @@ impl Member {
     /// The member that an input field of this name calls for.
     pub fn for_field(field: &str, kind: ColumnType) -> Self {
         let quoted = quote(field) != field;
-        Member { name: if quoted { field.into() } else { field.to_ascii_lowercase() }, quoted, kind }
+        Member {
+            name: if quoted { field.into() } else { field.to_ascii_lowercase() },
+            quoted,
+            kind,
+        }
     }
 
     pub fn sql_name(&self) -> String {

@@ -81,7 +81,8 @@ pub(crate) struct Remove {
 impl Metadata {
     pub fn new(id: &str, spec: &TableSpec) -> Result<Self> {
         let time = spec.time.iter().map(|name| (TIME_PROPERTY.into(), name.clone()));
-        let key = (!spec.key.is_empty()).then(|| (KEY_PROPERTY.into(), json!(spec.key).to_string()));
+        let key =
+            (!spec.key.is_empty()).then(|| (KEY_PROPERTY.into(), json!(spec.key).to_string()));
         Ok(Metadata {
             id: id.into(),
             description: spec.description.clone(),
@@ -93,7 +94,8 @@ impl Metadata {
     }
 
     pub fn spec(&self, zone: Zone) -> Option<TableSpec> {
-        let (schema, comments) = schema::from_json(&serde_json::from_str(&self.schema_string).ok()?, zone)?;
+        let (schema, comments) =
+            schema::from_json(&serde_json::from_str(&self.schema_string).ok()?, zone)?;
         let key = self.configuration.get(KEY_PROPERTY).map_or("[]", String::as_str);
         Some(TableSpec {
             schema: schema.into(),
@@ -127,7 +129,14 @@ impl Add {
         }
         let (time_bounds, has_null_time) = serde_json::from_str(self.tags?.get(TIME_TAG)?).ok()?;
         let Count { rows } = serde_json::from_str(&self.stats).ok()?;
-        Some(DataFile { name: self.path, bytes: self.size, rows, time_bounds, has_null_time, stats: self.stats })
+        Some(DataFile {
+            name: self.path,
+            bytes: self.size,
+            rows,
+            time_bounds,
+            has_null_time,
+            stats: self.stats,
+        })
     }
 }
 

@@ -13,7 +13,9 @@ mod strings;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, Date32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType};
+use arrow::datatypes::{
+    DataType, Date32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
+};
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::basic::{Compression, ZstdLevel};
@@ -31,8 +33,10 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
         .set_offset_index_disabled(true)
         .build();
     let columns = ArrowSchemaConverter::new().convert(&spec.schema)?;
-    let mut file = SerializedFileWriter::new(Vec::new(), columns.root_schema_ptr(), Arc::new(properties))?;
-    let mut leaves = ArrowRowGroupWriterFactory::new(&file, spec.schema.clone()).create_column_writers(0)?;
+    let mut file =
+        SerializedFileWriter::new(Vec::new(), columns.root_schema_ptr(), Arc::new(properties))?;
+    let mut leaves =
+        ArrowRowGroupWriterFactory::new(&file, spec.schema.clone()).create_column_writers(0)?;
     let mut compressor = Compressor::new()?;
     let mut row_group = file.next_row_group()?;
     let mut first_leaf = 0;
@@ -45,7 +49,9 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
         first_leaf += leaf_count;
         let statistics = match field.data_type() {
             DataType::Int64 => numbers::write::<Int64Type>(&arrays, &mut pages)?,
-            DataType::Timestamp(..) => numbers::write::<TimestampMicrosecondType>(&arrays, &mut pages)?,
+            DataType::Timestamp(..) => {
+                numbers::write::<TimestampMicrosecondType>(&arrays, &mut pages)?
+            }
             DataType::Int32 => numbers::write::<Int32Type>(&arrays, &mut pages)?,
             DataType::Date32 => numbers::write::<Date32Type>(&arrays, &mut pages)?,
             DataType::Float64 => numbers::write::<Float64Type>(&arrays, &mut pages)?,
@@ -53,7 +59,10 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
             _ => {
                 for array in arrays {
                     let values = compute_leaves(field, array)?;
-                    writers.iter_mut().zip(&values).try_for_each(|(writer, leaf)| writer.write(leaf))?;
+                    writers
+                        .iter_mut()
+                        .zip(&values)
+                        .try_for_each(|(writer, leaf)| writer.write(leaf))?;
                 }
                 for writer in writers {
                     writer.close()?.append_to_row_group(&mut row_group)?;

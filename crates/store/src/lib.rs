@@ -35,7 +35,9 @@ pub enum Error {
     /// Nothing was committed. Open the table again before retrying.
     #[error("another writer committed to {0} first")]
     Conflict(String),
-    #[error("another penstock process is writing to the lake at {0}; try again when it has finished")]
+    #[error(
+        "another penstock process is writing to the lake at {0}; try again when it has finished"
+    )]
     Locked(String),
     /// The lake holds something that this release must not interpret or overwrite.
     #[error("cannot open {path}: {why}")]

@@ -10,7 +10,9 @@ use penstock_timeline::{MILLISECOND, Range, RangeSet};
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::delta::{self, Action, Add, LEDGER_APPLICATION, LOG_FOLDER, Metadata, PROTOCOL, Remove, Txn};
+use crate::delta::{
+    self, Action, Add, LEDGER_APPLICATION, LOG_FOLDER, Metadata, PROTOCOL, Remove, Txn,
+};
 use crate::{DataFile, Error, Lake, Ledger, Position, Result, TableSpec};
 
 const CONCURRENT_READS: usize = 16;
@@ -44,17 +46,22 @@ pub struct Commit {
 }
 
 impl Snapshot {
-    /// The latest version of a table, or an empty one with the spec `declared` if it has none.
-    pub async fn open(lake: &Lake, schema: &str, name: &str, declared: TableSpec) -> Result<Self> {
-        let mut snapshot = Snapshot {
+    /// A table that does not exist yet. Its first commit creates it.
+    pub fn unborn(lake: &Lake, schema: &str, name: &str, spec: TableSpec) -> Self {
+        Snapshot {
             lake: lake.clone(),
             folder: Path::from_iter([schema, name]),
             id: Uuid::new_v4().to_string(),
             version: None,
-            spec: declared,
+            spec,
             files: Vec::new(),
             ledger: Ledger::default(),
-        };
+        }
+    }
+
+    /// The latest version of a table, or an unborn one with the spec `declared` if it has none.
+    pub async fn open(lake: &Lake, schema: &str, name: &str, declared: TableSpec) -> Result<Self> {
+        let mut snapshot = Snapshot::unborn(lake, schema, name, declared);
         let commits = snapshot.commit_paths().await?;
         let reads = futures::stream::iter(&commits).map(|path| lake.read(path));
         let contents: Vec<_> = reads.buffered(CONCURRENT_READS).try_collect().await?;
@@ -69,7 +76,9 @@ impl Snapshot {
                         snapshot.spec = metadata.spec(lake.zone).ok_or_else(foreign)?;
                         snapshot.id = metadata.id;
                     }
-                    Action::Txn(txn) if txn.app_id == LEDGER_APPLICATION => commit_ledger = Some(txn.version),
+                    Action::Txn(txn) if txn.app_id == LEDGER_APPLICATION => {
+                        commit_ledger = Some(txn.version)
+                    }
                     Action::Add(add) => added.push(add),
                     Action::Remove(remove) => drop(removed.insert(remove.path)),
                     Action::CommitInfo(_) | Action::Protocol(_) | Action::Txn(_) => {}
@@ -80,7 +89,8 @@ impl Snapshot {
         if let Some(latest) = commits.last() {
             let live = added.into_iter().filter(|add| !removed.contains(&add.path));
             let files: Option<_> = live.map(Add::into_file).collect();
-            snapshot.files = files.ok_or_else(|| Error::unreadable(latest, "a file has no time bounds"))?;
+            snapshot.files =
+                files.ok_or_else(|| Error::unreadable(latest, "a file has no time bounds"))?;
             snapshot.version = Some(commits.len() as u64 - 1);
             let path = snapshot.ledger_path(ledger_id);
             let ledger = Ledger::from_bytes(&lake.read(&path).await?);
@@ -139,7 +149,11 @@ impl Snapshot {
             DataType::Date32 => Range::new(day_start(least), day_start(greatest) + 1),
             _ => Range::new(least, greatest.saturating_add(1)),
         };
-        file.time_bounds.map(range).into_iter().chain(file.has_null_time.then_some(Range::NULL)).collect()
+        file.time_bounds
+            .map(range)
+            .into_iter()
+            .chain(file.has_null_time.then_some(Range::NULL))
+            .collect()
     }
 
     /// The files that may have rows in `ranges`.
@@ -161,10 +175,11 @@ impl Snapshot {
         let schema = &self.spec.schema;
         Ok(reader.with_batch_size(BATCH_ROWS).build()?.map(|batch| {
             let batch = batch?;
-            let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
-                Some(column) => arrow::compute::cast(column, field.data_type()),
-                None => Ok(arrow::array::new_null_array(field.data_type(), batch.num_rows())),
-            });
+            let columns =
+                schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
+                    Some(column) => arrow::compute::cast(column, field.data_type()),
+                    None => Ok(arrow::array::new_null_array(field.data_type(), batch.num_rows())),
+                });
             Ok(RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)?)
         }))
     }
@@ -180,7 +195,14 @@ impl Snapshot {
     /// A commit that changes nothing yet.
     pub fn begin(&self, operation: &'static str) -> Commit {
         let (spec, ledger) = (self.spec.clone(), self.ledger.clone());
-        Commit { operation, spec, add: Vec::new(), remove: Vec::new(), changed: RangeSet::default(), ledger }
+        Commit {
+            operation,
+            spec,
+            add: Vec::new(),
+            remove: Vec::new(),
+            changed: RangeSet::default(),
+            ledger,
+        }
     }
 
     /// Makes `commit` the next version, durably, if this is still the latest. After any other
@@ -201,7 +223,9 @@ impl Snapshot {
         let now = self.lake.clock.now() / MILLISECOND;
         let engine = concat!("Penstock/", env!("CARGO_PKG_VERSION"));
         let mut actions = vec![
-            Action::CommitInfo(json!({"timestamp": now, "operation": operation, "engineInfo": engine})),
+            Action::CommitInfo(
+                json!({"timestamp": now, "operation": operation, "engineInfo": engine}),
+            ),
             Action::Txn(Txn { app_id: LEDGER_APPLICATION.into(), version: ledger_id }),
         ];
         if version == 0 {
@@ -218,7 +242,9 @@ impl Snapshot {
         self.lake.runtime.block_on(async {
             self.lake.create(&self.ledger_path(ledger_id), ledger.to_bytes()).await?;
             self.lake.create(&entry, lines.into()).await.map_err(|error| match error {
-                Error::Storage(object_store::Error::AlreadyExists { .. }) => Error::Conflict(self.folder.to_string()),
+                Error::Storage(object_store::Error::AlreadyExists { .. }) => {
+                    Error::Conflict(self.folder.to_string())
+                }
                 other => other,
             })
         })?;

@@ -40,7 +40,8 @@ pub fn type_name(data_type: &DataType) -> String {
         DataType::Decimal128(precision, scale) => &format!("DECIMAL({precision}, {scale})"),
         DataType::List(element) => &format!("ARRAY<{}>", type_name(element.data_type())),
         DataType::Struct(fields) => {
-            let fields = fields.iter().map(|it| format!("{} {}", it.name(), type_name(it.data_type())));
+            let fields =
+                fields.iter().map(|it| format!("{} {}", it.name(), type_name(it.data_type())));
             &format!("STRUCT<{}>", fields.collect::<Vec<_>>().join(", "))
         }
         other => &other.to_string().to_uppercase(),

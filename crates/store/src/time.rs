@@ -28,7 +28,11 @@ pub fn instants(column: &dyn Array, zone: Zone) -> ScalarBuffer<Instant> {
 }
 
 /// The rows of `batch` whose instant, given in `times`, is in `ranges`.
-pub fn rows_within(batch: &RecordBatch, times: &[Instant], ranges: &RangeSet) -> Result<RecordBatch> {
+pub fn rows_within(
+    batch: &RecordBatch,
+    times: &[Instant],
+    ranges: &RangeSet,
+) -> Result<RecordBatch> {
     let within = BooleanBuffer::collect_bool(times.len(), |row| ranges.contains(times[row]));
     Ok(filter_record_batch(batch, &BooleanArray::from(within))?)
 }
@@ -37,5 +41,9 @@ pub fn rows_within(batch: &RecordBatch, times: &[Instant], ranges: &RangeSet) ->
 pub fn ranges_of(column: &dyn Array, zone: Zone) -> RangeSet {
     const MOST: usize = 32;
     let times = instants(column, zone);
-    times.iter().map(|&time| Range::new(time, time.saturating_add(1))).collect::<RangeSet>().coarsen(MOST)
+    times
+        .iter()
+        .map(|&time| Range::new(time, time.saturating_add(1)))
+        .collect::<RangeSet>()
+        .coarsen(MOST)
 }

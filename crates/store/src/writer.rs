@@ -75,7 +75,8 @@ impl TableWriter {
             state.planned.len()
         };
         std::thread::scope(|scope| {
-            let helpers: Vec<_> = (1..threads.min(planned)).map(|_| scope.spawn(|| self.write_planned())).collect();
+            let helpers: Vec<_> =
+                (1..threads.min(planned)).map(|_| scope.spawn(|| self.write_planned())).collect();
             self.write_planned()?;
             helpers.into_iter().try_for_each(|helper| helper.join().expect("an encoder panicked"))
         })?;
@@ -129,7 +130,9 @@ impl TableWriter {
         let (lake, path) = (self.lake.clone(), self.folder.clone().join(file.name.as_str()));
         let mut state = self.state();
         state.files.push((number, file));
-        state.uploads.push_back(self.lake.runtime.spawn(async move { lake.create(&path, content).await }));
+        state
+            .uploads
+            .push_back(self.lake.runtime.spawn(async move { lake.create(&path, content).await }));
         Ok(())
     }
 

@@ -31,7 +31,9 @@ fn tricky_instant(random: &mut StdRng) -> Instant {
 
 fn small_set(random: &mut StdRng) -> RangeSet {
     let ranges = random.random_range(0..6);
-    (0..ranges).map(|_| Range::new(random.random_range(0..40), random.random_range(0..40))).collect()
+    (0..ranges)
+        .map(|_| Range::new(random.random_range(0..40), random.random_range(0..40)))
+        .collect()
 }
 
 #[test]
@@ -73,7 +75,8 @@ fn buckets_tile_time_and_follow_the_wall_clock() {
     let mut random = StdRng::seed_from_u64(2);
     for _ in 0..5000 {
         let name = *ZONES.choose(&mut random).unwrap();
-        let stride = *["10 minutes", "hour", "6 hours", "day", "month"].choose(&mut random).unwrap();
+        let stride =
+            *["10 minutes", "hour", "6 hours", "day", "month"].choose(&mut random).unwrap();
         let bucket = Bucket::binning(stride.parse().unwrap(), None, name.parse().unwrap()).unwrap();
         let instant = tricky_instant(&mut random);
         let range = bucket.around(instant);

@@ -1,0 +1,13 @@
+//! Materialized views: which input each output time depends on, what is due, and its refresh.
+//!
+//! There is one strategy: recompute the stale ranges from the view's own SELECT.
+
+mod analysis;
+mod compile;
+mod refresh;
+mod schedule;
+mod slices;
+
+pub use compile::{Materialized, Scan, ViewTime, compile};
+pub use refresh::{RefreshReport, refresh};
+pub use schedule::{Schedule, Standing, Standings, closes_at};

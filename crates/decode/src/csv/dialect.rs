@@ -66,7 +66,8 @@ impl Dialect {
                 match self.opens_cell(bytes, end).then(|| self.quoted(bytes, end)) {
                     Some(Quoted::Closed(cell, after)) => (quoted, end) = (Some(cell), after),
                     Some(_) => {
-                        let fault = Fault::record("a quoted cell is not closed, or text follows it");
+                        let fault =
+                            Fault::record("a quoted cell is not closed, or text follows it");
                         break (search::any_of(bytes, end, [self.newline]), Err(fault));
                     }
                     None => end = search::any_of(bytes, end, [self.delimiter, self.newline]),
@@ -130,7 +131,12 @@ impl Dialect {
         let ends_cell = |byte: &u8| *byte == self.delimiter || *byte == self.newline;
         let is_padding = |byte: &&u8| matches!(byte, b' ' | b'\r') && !ends_cell(byte);
         let after = close + 1 + bytes[close + 1..].iter().take_while(is_padding).count();
-        let cell = Cell { span: Span { start: open + 1, end: close }, quoted: true, has_doubled_quotes };
-        if bytes.get(after).is_none_or(ends_cell) { Quoted::Closed(cell, after) } else { Quoted::Broken }
+        let cell =
+            Cell { span: Span { start: open + 1, end: close }, quoted: true, has_doubled_quotes };
+        if bytes.get(after).is_none_or(ends_cell) {
+            Quoted::Closed(cell, after)
+        } else {
+            Quoted::Broken
+        }
     }
 }

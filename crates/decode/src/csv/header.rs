@@ -46,7 +46,8 @@ impl CsvLayout {
             [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] => (Some(*delimiter), 5),
             _ => (None, 0),
         };
-        let delimiters = target.options.delimiter.or(declared).map_or(DELIMITERS.into(), |it| vec![it]);
+        let delimiters =
+            target.options.delimiter.or(declared).map_or(DELIMITERS.into(), |it| vec![it]);
         let readings = delimiters.into_iter().map(|delimiter| {
             let dialect = Dialect { delimiter, newline };
             (dialect, first_lines(head, start, dialect))
@@ -54,7 +55,8 @@ impl CsvLayout {
         let members = &target.members;
         let by_names = !members.is_empty() && !target.options.headerless;
         let best = readings.min_by_key(|(_, lines)| {
-            let named = lines.iter().filter(|_| by_names).map(|it| columns_named(it, members)).max();
+            let named =
+                lines.iter().filter(|_| by_names).map(|it| columns_named(it, members)).max();
             Reverse((named, usual_width(lines)))
         });
         let (dialect, lines) = best.expect("at least one delimiter");
@@ -68,7 +70,8 @@ impl CsvLayout {
             None if members.is_empty() => vec![String::new(); usual_width(&lines).1],
             None => members.iter().map(|member| member.name.clone()).collect(),
         };
-        let width = names.iter().rposition(|name| !name.is_empty()).map_or(names.len(), |at| at + 1);
+        let width =
+            names.iter().rposition(|name| !name.is_empty()).map_or(names.len(), |at| at + 1);
         let number_nameless = |(name, number): (String, usize)| {
             if name.is_empty() { format!("column_{number}") } else { name }
         };
@@ -140,7 +143,11 @@ fn columns_named(line: &Line, members: &[Member]) -> usize {
     line.cells.iter().filter(|cell| column_for(cell, members).is_some()).count()
 }
 
-fn header_naming<'a>(lines: &'a [Line], first: &Line, members: &[Member]) -> Result<&'a Line, Error> {
+fn header_naming<'a>(
+    lines: &'a [Line],
+    first: &Line,
+    members: &[Member],
+) -> Result<&'a Line, Error> {
     let best = lines.iter().min_by_key(|line| Reverse(columns_named(line, members)));
     best.filter(|line| columns_named(line, members) > 0).ok_or_else(|| {
         Error::Unreadable(format!(
@@ -154,7 +161,8 @@ fn header_naming<'a>(lines: &'a [Line], first: &Line, members: &[Member]) -> Res
 /// The first line of the usual width that is mostly filled, unless it holds only numbers.
 fn header_by_shape(lines: &[Line]) -> Option<&Line> {
     let width = usual_width(lines).1;
-    let mut wide = lines.iter().filter(|line| line.cells.len() >= width || 2 * line.filled() > width + 1);
+    let mut wide =
+        lines.iter().filter(|line| line.cells.len() >= width || 2 * line.filled() > width + 1);
     let fullest = wide.clone().map(Line::filled).max()?;
     let line = wide.find(|line| 2 * line.filled() > fullest || line.cells[0].is_empty())?;
     let is_number = |cell: &String| cell.is_empty() || number::float(cell.as_bytes()).is_ok();

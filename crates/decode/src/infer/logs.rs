@@ -41,8 +41,10 @@ pub(super) fn find_log_format(head: &[u8], target: &mut Target) -> bool {
         format!("$host:$server_port {combined}"),
     ];
     let candidates = [None].into_iter().chain(others.iter().map(|it| LogFormat::parse(it).ok()));
-    let lines = head.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).count();
-    let piece = Piece::Text(Chunk { length: head.len(), offset: 0, first_line: 1, unfinished: true });
+    let lines =
+        head.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).count();
+    let piece =
+        Piece::Text(Chunk { length: head.len(), offset: 0, first_line: 1, unfinished: true });
     let score = |log_format: Option<LogFormat>| {
         let layout = Layout::Nginx(log_format.clone().unwrap_or_else(LogFormat::combined));
         let options = InputOptions { log_format, ..InputOptions::default() };

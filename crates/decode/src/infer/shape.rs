@@ -87,7 +87,8 @@ impl Object {
     }
 
     pub fn has_decimal_commas(&self) -> bool {
-        let mut numbers = self.fields.iter().filter(|it| !it.1.text).filter_map(|it| it.1.numbers.as_ref());
+        let mut numbers =
+            self.fields.iter().filter(|it| !it.1.text).filter_map(|it| it.1.numbers.as_ref());
         numbers.clone().any(|it| it.decimal_comma) && !numbers.any(|it| it.point)
     }
 
@@ -96,7 +97,9 @@ impl Object {
     }
 
     fn members_at(&self, depth: usize, decimal_comma: bool) -> Vec<Member> {
-        let member = |(name, shape): &(String, Shape)| Member::for_field(name, shape.kind(name, depth, decimal_comma));
+        let member = |(name, shape): &(String, Shape)| {
+            Member::for_field(name, shape.kind(name, depth, decimal_comma))
+        };
         self.fields.iter().map(member).collect()
     }
 
@@ -154,7 +157,9 @@ impl Shape {
     fn see_number(&mut self, text: &[u8]) -> bool {
         let (whole, rest) = number::digits(text.strip_prefix(b"-").unwrap_or(text));
         let (mark, fraction, rest) = match rest {
-            [mark @ (b'.' | b','), rest @ ..] => (*mark, number::digits(rest).0, number::digits(rest).1),
+            [mark @ (b'.' | b','), rest @ ..] => {
+                (*mark, number::digits(rest).0, number::digits(rest).1)
+            }
             _ => (0, &[][..], rest),
         };
         let exponent = !rest.is_empty();
@@ -174,10 +179,12 @@ impl Shape {
             seen.exponent |= exponent;
             seen.beyond_bigint |= is_integer && number::integer(text).is_err();
             // From 2001 to 2033, in seconds, milli-, micro- or nanoseconds.
-            seen.not_epoch |= !matches!(whole.len(), 10 | 13 | 16 | 19) || text[0] != b'1' || exponent;
+            seen.not_epoch |=
+                !matches!(whole.len(), 10 | 13 | 16 | 19) || text[0] != b'1' || exponent;
             seen.point |= mark == b'.';
             seen.comma |= mark == b',';
-            seen.decimal_comma |= mark == b',' && (fraction.len() != 3 || whole.len() > 3 || whole == b"0");
+            seen.decimal_comma |=
+                mark == b',' && (fraction.len() != 3 || whole.len() > 3 || whole == b"0");
         }
         is_number
     }
@@ -191,12 +198,16 @@ impl Shape {
             (Some(object), None, _) if nests && !object.sprawls() => {
                 ColumnType::Struct(object.members_at(depth + 1, decimal_comma))
             }
-            (None, Some(elements), _) if nests => match elements.kind(name, depth + 1, decimal_comma) {
-                ColumnType::Json => ColumnType::Json,
-                element => ColumnType::Array(Box::new(element)),
-            },
+            (None, Some(elements), _) if nests => {
+                match elements.kind(name, depth + 1, decimal_comma) {
+                    ColumnType::Json => ColumnType::Json,
+                    element => ColumnType::Array(Box::new(element)),
+                }
+            }
             (Some(_), ..) | (_, Some(_), _) => ColumnType::Json,
-            _ if self.text || scalars != 1 || self.quoted_empty && self.unquoted => ColumnType::Text,
+            _ if self.text || scalars != 1 || self.quoted_empty && self.unquoted => {
+                ColumnType::Text
+            }
             (.., Some(numbers)) => numbers.kind(name, decimal_comma),
             _ if self.timestamp => ColumnType::Timestamp,
             _ if self.date => ColumnType::Date,
@@ -211,7 +222,8 @@ impl Numbers {
         let names_a_time = super::TIME_NAMES.contains(&lower.as_str())
             || ["_at", "_ts", "time", "timestamp"].iter().any(|end| lower.ends_with(end))
             || name.ends_with("At");
-        let fits_double = self.longest_integer <= DOUBLE_DIGITS && self.most_digits <= DOUBLE_DIGITS + 2;
+        let fits_double =
+            self.longest_integer <= DOUBLE_DIGITS && self.most_digits <= DOUBLE_DIGITS + 2;
         match self.fraction_digits {
             _ if self.comma && !decimal_comma => ColumnType::Text,
             _ if names_a_time && !self.not_epoch && !self.comma => ColumnType::Timestamp,

@@ -80,7 +80,9 @@ impl<'a> Cursor<'a> {
         let line = &rest[..search::any_of(rest, 0, [b'\n', b'\r'])];
         match line.first() {
             None => Fault::record(format!("invalid JSON: cut off, expected {what}")),
-            Some(_) => Fault::record(format!("invalid JSON: expected {what} at `{}`", excerpt(line))),
+            Some(_) => {
+                Fault::record(format!("invalid JSON: expected {what} at `{}`", excerpt(line)))
+            }
         }
     }
 
@@ -143,7 +145,8 @@ impl<'a> Cursor<'a> {
     fn append_unicode_escape(&mut self, out: &mut Vec<u8>) -> Outcome {
         let unit_at = |at: usize| {
             let hex = self.bytes.get(at..at + 6)?.strip_prefix(br"\u")?;
-            hex.iter().try_fold(0, |unit, &it| Some(unit << 4 | char::from(it).to_digit(16)? as u16))
+            hex.iter()
+                .try_fold(0, |unit, &it| Some(unit << 4 | char::from(it).to_digit(16)? as u16))
         };
         let units = [self.at, self.at + 6].into_iter().map_while(unit_at);
         match char::decode_utf16(units).next() {

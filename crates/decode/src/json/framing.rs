@@ -44,7 +44,12 @@ impl Framing {
 
     /// Moves past the record that began at `start`, however far reading it got.
     #[inline]
-    pub(crate) fn end_record(self, cursor: &mut Cursor, start: usize, mut outcome: Outcome) -> (Span, Outcome) {
+    pub(crate) fn end_record(
+        self,
+        cursor: &mut Cursor,
+        start: usize,
+        mut outcome: Outcome,
+    ) -> (Span, Outcome) {
         if self == Framing::Lines {
             cursor.skip_space();
             if cursor.peek() != b'\n' {

@@ -38,7 +38,12 @@ impl Keys {
 
     /// Reads the key at the cursor, which follows the key `previous`, and finds its column.
     #[inline(always)]
-    pub fn read(&mut self, cursor: &mut Cursor, previous: &mut usize, members: &[Member]) -> Outcome<Option<usize>> {
+    pub fn read(
+        &mut self,
+        cursor: &mut Cursor,
+        previous: &mut usize,
+        members: &[Member],
+    ) -> Outcome<Option<usize>> {
         let guess = self.known[*previous].next;
         let (key, rest) = (&self.known[guess], &cursor.bytes[cursor.at..]);
         if let Some(head) = rest.first_chunk()
@@ -52,7 +57,12 @@ impl Keys {
         self.look_up(cursor, previous, members)
     }
 
-    fn look_up(&mut self, cursor: &mut Cursor, previous: &mut usize, members: &[Member]) -> Outcome<Option<usize>> {
+    fn look_up(
+        &mut self,
+        cursor: &mut Cursor,
+        previous: &mut usize,
+        members: &[Member],
+    ) -> Outcome<Option<usize>> {
         let start = cursor.at;
         let name = cursor.key()?;
         let found = match self.by_name.get(&*name) {

@@ -12,7 +12,8 @@ pub(crate) fn integer_prefix(bytes: &[u8]) -> Option<(i64, usize)> {
     const SAFE_DIGITS: usize = 18;
     let start = usize::from(bytes.first() == Some(&b'-'));
     let (mut value, mut at) = (0i64, start);
-    while let Some(digit) = bytes.get(at).map(|byte| byte.wrapping_sub(b'0')).filter(|it| *it < 10) {
+    while let Some(digit) = bytes.get(at).map(|byte| byte.wrapping_sub(b'0')).filter(|it| *it < 10)
+    {
         value = value.wrapping_mul(10).wrapping_add(digit.into());
         at += 1;
     }

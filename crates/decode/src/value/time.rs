@@ -116,7 +116,8 @@ impl TimeParser {
     fn other_format(&self, text: &[u8]) -> Result<Reading, Problem> {
         // `%Y` would also take the 03 of 03-04-24 for a year.
         let has_full_year = |reading: &Reading| reading.local > -354_285 * DAY;
-        let mut readings = OTHER_FORMATS.iter().filter_map(|it| spelled(text, StrftimeItems::new(it)));
+        let mut readings =
+            OTHER_FORMATS.iter().filter_map(|it| spelled(text, StrftimeItems::new(it)));
         readings.find(has_full_year).ok_or(match number::digits(text) {
             _ if self.format.is_some() => "does not match `time_format`",
             ([_] | [_, _], [b'/' | b'.' | b'-', b'0'..=b'9', ..]) => {
@@ -130,7 +131,9 @@ impl TimeParser {
         let unit = match (self.epoch, billionths.unsigned_abs() / 1_000_000_000) {
             (Some(unit), _) => unit,
             (None, ..100_000_000) => {
-                return Err("is too small to be taken for an epoch time: set `epoch` or `time_format`");
+                return Err(
+                    "is too small to be taken for an epoch time: set `epoch` or `time_format`",
+                );
             }
             (None, ..100_000_000_000) => EpochUnit::Seconds,
             (None, ..100_000_000_000_000) => EpochUnit::Milliseconds,
@@ -151,7 +154,8 @@ impl TimeParser {
                 return None;
             };
             let year = pair(y1, y2)? * 100 + pair(y3, y4)?;
-            let day = NaiveDate::from_ymd_opt(year as i32, pair(m1, m2)? as u32, pair(d1, d2)? as u32);
+            let day =
+                NaiveDate::from_ymd_opt(year as i32, pair(m1, m2)? as u32, pair(d1, d2)? as u32);
             let days = day.filter(|_| again == dash)?.to_epoch_days();
             self.last_date = (*date, i64::from(days) * DAY);
         }
@@ -188,7 +192,8 @@ pub(crate) fn time_of_day(text: &[u8]) -> Option<(i64, &[u8])> {
     if let [b'.' | b',', fraction @ ..] = rest {
         let (digits, after) = number::digits(fraction);
         let places = [100_000, 10_000, 1000, 100, 10, 1];
-        time += digits.iter().zip(places).map(|(it, place)| i64::from(it - b'0') * place).sum::<i64>();
+        time +=
+            digits.iter().zip(places).map(|(it, place)| i64::from(it - b'0') * place).sum::<i64>();
         rest = after;
     }
     (hour < 24 && minute < 60 && second <= 60).then_some((time, rest))
@@ -198,7 +203,9 @@ fn offset(text: &[u8]) -> Option<i64> {
     let (sign, hours, minutes) = match *text.strip_suffix(b" UTC").unwrap_or(text) {
         [b'Z'] | [b'U', b'T', b'C'] | [b'G', b'M', b'T'] => return Some(0),
         [sign, h1, h2] => (sign, pair(h1, h2)?, 0),
-        [sign, h1, h2, m1, m2] | [sign, h1, h2, b':', m1, m2] => (sign, pair(h1, h2)?, pair(m1, m2)?),
+        [sign, h1, h2, m1, m2] | [sign, h1, h2, b':', m1, m2] => {
+            (sign, pair(h1, h2)?, pair(m1, m2)?)
+        }
         _ => return None,
     };
     let size = (hours < 24 && minutes < 60).then_some(hours * HOUR + minutes * MINUTE)?;

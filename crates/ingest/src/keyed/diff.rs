@@ -20,24 +20,33 @@ pub(super) struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    pub fn write(&self, folded: &Snapshot, loaded: &Snapshot, changes: &TableWriter) -> Result<KeyedChanges> {
+    pub fn write(
+        &self,
+        folded: &Snapshot,
+        loaded: &Snapshot,
+        changes: &TableWriter,
+    ) -> Result<KeyedChanges> {
         let mut counts = KeyedChanges::default();
         each_key(self.loader, folded, loaded, |batch, runs| {
             let declared = batch.columns()[..self.loader.table.columns.len()].iter();
-            let comparators = declared.map(|column| make_comparator(column, column, Default::default()));
+            let comparators =
+                declared.map(|column| make_comparator(column, column, Default::default()));
             let comparators = comparators.collect::<Result<Vec<_>, _>>()?;
             let differ = |a, b| comparators.iter().any(|compare| compare(a, b).is_ne());
             let change = |run: &Run| {
                 let (count, row, operation) = match (run.stored, run.newest) {
                     (None, Some(new)) => (&mut counts.inserted, new, UPSERT),
-                    (Some(old), Some(new)) if differ(old, new) => (&mut counts.updated, new, UPSERT),
+                    (Some(old), Some(new)) if differ(old, new) => {
+                        (&mut counts.updated, new, UPSERT)
+                    }
                     (Some(old), None) if self.is_whole => (&mut counts.deleted, old, DELETE),
                     _ => return None,
                 };
                 *count += 1;
                 Some((row, operation))
             };
-            let (rows, operations): (Vec<usize>, Vec<&str>) = runs.iter().filter_map(change).unzip();
+            let (rows, operations): (Vec<usize>, Vec<&str>) =
+                runs.iter().filter_map(change).unzip();
             Ok(changes.push(0, self.as_changes(&take_rows(batch, rows)?, operations)?)?)
         })?;
         Ok(counts)

@@ -14,9 +14,12 @@ const CHANGES: &str = "changes";
 
 pub(crate) fn fold(loader: &Loader, changes: &Snapshot, folded: &mut Snapshot) -> Result<()> {
     let is_ours = folded.ledger.consumed.get(CHANGES).is_some_and(|it| it.table_id == changes.id);
-    let (mut base, mut unfolded, mut commit) = (folded.clone(), changes.clone(), folded.begin("FOLD"));
+    let (mut base, mut unfolded, mut commit) =
+        (folded.clone(), changes.clone(), folded.begin("FOLD"));
     if is_ours {
-        unfolded.files.retain(|file| *file.integer_bounds(hidden::LOAD).end() > folded.ledger.last_load);
+        unfolded
+            .files
+            .retain(|file| *file.integer_bounds(hidden::LOAD).end() > folded.ledger.last_load);
     } else {
         // Rows folded from an earlier table of this name go with it.
         base.files.clear();
@@ -37,10 +40,13 @@ pub(crate) fn fold(loader: &Loader, changes: &Snapshot, folded: &mut Snapshot) -
         let changed = runs.iter().filter(|run| run.newest.is_some());
         let changed = changed.flat_map(|run| [run.stored, run.newest]).flatten();
         commit.changed = commit.changed.union(&match time {
-            Some(time) => ranges_of(take_rows(&batch.project(&[time])?, changed)?.column(0), folded.lake.zone),
+            Some(time) => {
+                ranges_of(take_rows(&batch.project(&[time])?, changed)?.column(0), folded.lake.zone)
+            }
             None => RangeSet::all(),
         });
-        let declared = RecordBatch::try_new(schema.clone(), batch.columns()[..schema.fields().len()].into())?;
+        let declared =
+            RecordBatch::try_new(schema.clone(), batch.columns()[..schema.fields().len()].into())?;
         Ok(writer.push(0, take_rows(&declared, runs.iter().filter_map(survivor))?)?)
     })?;
     (commit.add, commit.remove) = (writer.finish(loader.threads)?.files, folded.files.clone());

@@ -25,13 +25,15 @@ pub(super) fn each_key(
     let schema = &newer.spec.schema;
     // Read with this schema, the stored rows have a NULL `_load`, which sorts first.
     let stored = Snapshot { spec: newer.spec.clone(), ..folded.clone() };
-    let order: Vec<&str> = folded.spec.key.iter().map(String::as_str).chain([hidden::LOAD]).collect();
+    let order: Vec<&str> =
+        folded.spec.key.iter().map(String::as_str).chain([hidden::LOAD]).collect();
     let load = schema.index_of(hidden::LOAD)?;
     let mut batches = loader.sorter.sort(&[stored, newer.clone()], &order)?.peekable();
     let mut unfinished = RecordBatch::new_empty(schema.clone());
     while let Some(batch) = batches.next() {
         let batch = concat_batches(schema, [&unfinished, &batch?])?;
-        let key: Vec<ArrayRef> = loader.table.key.iter().map(|&at| batch.column(at).clone()).collect();
+        let key: Vec<ArrayRef> =
+            loader.table.key.iter().map(|&at| batch.column(at).clone()).collect();
         let mut ranges = partition(&key)?.ranges();
         // The last key may go on in the next batch. Only its first and last row matter.
         if let Some(range) = ranges.pop_if(|_| batches.peek().is_some()) {
@@ -48,6 +50,12 @@ pub(super) fn each_key(
     Ok(())
 }
 
-pub(super) fn take_rows(batch: &RecordBatch, rows: impl IntoIterator<Item = usize>) -> Result<RecordBatch> {
-    Ok(take_record_batch(batch, &UInt32Array::from_iter_values(rows.into_iter().map(|row| row as u32)))?)
+pub(super) fn take_rows(
+    batch: &RecordBatch,
+    rows: impl IntoIterator<Item = usize>,
+) -> Result<RecordBatch> {
+    Ok(take_record_batch(
+        batch,
+        &UInt32Array::from_iter_values(rows.into_iter().map(|row| row as u32)),
+    )?)
 }

@@ -53,7 +53,8 @@ pub(super) fn from_json(json: &Value, zone: Zone) -> Option<(Schema, Comments)> 
     for field in json["fields"].as_array()? {
         let name = field["name"].as_str()?;
         fields.push(Field::new(name, type_from_json(&field["type"], zone)?, true));
-        comments.extend(field["metadata"]["comment"].as_str().map(|text| (name.into(), text.into())));
+        comments
+            .extend(field["metadata"]["comment"].as_str().map(|text| (name.into(), text.into())));
     }
     Some((Schema::new(fields), comments))
 }
@@ -61,7 +62,9 @@ pub(super) fn from_json(json: &Value, zone: Zone) -> Option<(Schema, Comments)> 
 fn type_from_json(json: &Value, zone: Zone) -> Option<DataType> {
     Some(match json.as_str().or(json["type"].as_str())? {
         "timestamp" => DataType::Timestamp(TimeUnit::Microsecond, Some(zone.to_string().into())),
-        "array" => DataType::List(Field::new("element", type_from_json(&json["elementType"], zone)?, true).into()),
+        "array" => DataType::List(
+            Field::new("element", type_from_json(&json["elementType"], zone)?, true).into(),
+        ),
         "struct" => DataType::Struct(from_json(json, zone)?.0.fields),
         name => match name.strip_prefix("decimal(") {
             Some(digits) => {

@@ -27,7 +27,10 @@ pub(crate) fn to_json(schema: &Schema, rows: &RowGroupMetaData) -> String {
 }
 
 fn bounds(data_type: &DataType, statistics: &Statistics) -> Option<[Value; 2]> {
-    fn both<T>(values: &ValueStatistics<T>, write: impl Fn(&T) -> Option<Value>) -> Option<[Value; 2]> {
+    fn both<T>(
+        values: &ValueStatistics<T>,
+        write: impl Fn(&T) -> Option<Value>,
+    ) -> Option<[Value; 2]> {
         Some([write(values.min_opt()?)?, write(values.max_opt()?)?])
     }
     match (data_type, statistics) {
@@ -36,7 +39,8 @@ fn bounds(data_type: &DataType, statistics: &Statistics) -> Option<[Value; 2]> {
             Some([timestamp(*micros.min_opt()?)?, timestamp(rounded_up)?])
         }
         (DataType::Date32, Statistics::Int32(days)) => both(days, |&days| {
-            let date = NaiveDate::from_epoch_days(days).filter(|_| CALENDAR.contains(i64::from(days) * DAY));
+            let date = NaiveDate::from_epoch_days(days)
+                .filter(|_| CALENDAR.contains(i64::from(days) * DAY));
             Some(date?.to_string().into())
         }),
         (DataType::Int8 | DataType::Int16 | DataType::Int32, Statistics::Int32(values)) => {

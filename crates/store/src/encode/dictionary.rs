@@ -15,7 +15,12 @@ pub(super) struct Dictionary<T> {
 impl<T: Copy + PartialEq> Dictionary<T> {
     pub fn new(values: usize) -> Self {
         let limit = (values / 3).min(MAX_ENTRIES);
-        Self { entries: Vec::new(), indices: Vec::with_capacity(values), slots: vec![0; 1024], limit }
+        Self {
+            entries: Vec::new(),
+            indices: Vec::with_capacity(values),
+            slots: vec![0; 1024],
+            limit,
+        }
     }
 
     /// Adds the next value, or says that a dictionary will not pay.

@@ -25,7 +25,13 @@ impl Number for i64 {
     }
 
     fn statistics(values: &[i64], nulls: u64) -> Statistics {
-        Statistics::int64(values.iter().copied().min(), values.iter().copied().max(), None, Some(nulls), false)
+        Statistics::int64(
+            values.iter().copied().min(),
+            values.iter().copied().max(),
+            None,
+            Some(nulls),
+            false,
+        )
     }
 }
 
@@ -76,7 +82,8 @@ where
     };
     let hasher = foldhash::fast::RandomState::default();
     let mut dictionary = Dictionary::new(values.len());
-    let is_repetitive = values.iter().try_for_each(|&value| dictionary.push(value, hasher.hash_one(value)));
+    let is_repetitive =
+        values.iter().try_for_each(|&value| dictionary.push(value, hasher.hash_one(value)));
     let distinct = match is_repetitive.filter(|()| !values.is_empty()) {
         Some(()) => {
             let Dictionary { entries, indices, .. } = &dictionary;

@@ -46,10 +46,17 @@ pub(super) fn dictionary_indices(indices: &[u32], entries: usize, out: &mut Vec<
     out.push(width as u8);
     match indices {
         [] => {}
-        [first, ..] if indices.iter().all(|index| index == first) => repeated_run(indices.len(), *first, width, out),
+        [first, ..] if indices.iter().all(|index| index == first) => {
+            repeated_run(indices.len(), *first, width, out)
+        }
         _ => {
             packed_run_header(indices.len(), out);
-            pack(indices.iter().map(|&index| index.into()), indices.len().next_multiple_of(8), width, out);
+            pack(
+                indices.iter().map(|&index| index.into()),
+                indices.len().next_multiple_of(8),
+                width,
+                out,
+            );
         }
     }
 }
@@ -64,7 +71,9 @@ pub(super) fn deltas(values: &[i64], bits: u32, out: &mut Vec<u8>) {
     let mut block = [0i64; BLOCK];
     for start in (1..values.len()).step_by(BLOCK) {
         let block = &mut block[..BLOCK.min(values.len() - start)];
-        for (delta, (value, previous)) in block.iter_mut().zip(values[start..].iter().zip(&values[start - 1..])) {
+        for (delta, (value, previous)) in
+            block.iter_mut().zip(values[start..].iter().zip(&values[start - 1..]))
+        {
             *delta = value.wrapping_sub(*previous) << unused >> unused;
         }
         let least = block.iter().copied().min().unwrap_or(0);
@@ -73,7 +82,8 @@ pub(super) fn deltas(values: &[i64], bits: u32, out: &mut Vec<u8>) {
         out.extend([0; BLOCK / MINIBLOCK]);
         for (nth, miniblock) in block.chunks(MINIBLOCK).enumerate() {
             let excess = miniblock.iter().map(|delta| delta.wrapping_sub(least) as u64);
-            let width = u64::BITS - excess.clone().fold(0, |any, value| any | value).leading_zeros();
+            let width =
+                u64::BITS - excess.clone().fold(0, |any, value| any | value).leading_zeros();
             out[widths + nth] = width as u8;
             pack(excess, MINIBLOCK, width, out);
         }

@@ -41,9 +41,21 @@ pub(super) struct Pages<'a> {
 }
 
 impl<'a> Pages<'a> {
-    pub fn new(column: ColumnDescPtr, arrays: &'a [&'a ArrayRef], compressor: &'a mut Compressor) -> Self {
+    pub fn new(
+        column: ColumnDescPtr,
+        arrays: &'a [&'a ArrayRef],
+        compressor: &'a mut Compressor,
+    ) -> Self {
         let (content, encodings) = (TrackedWrite::new(Vec::new()), [Encoding::RLE].into());
-        Pages { column, arrays, compressor, content, encodings, dictionary_bytes: 0, uncompressed_bytes: 0 }
+        Pages {
+            column,
+            arrays,
+            compressor,
+            content,
+            encodings,
+            dictionary_bytes: 0,
+            uncompressed_bytes: 0,
+        }
     }
 
     pub fn null_count(&self) -> u64 {
@@ -56,11 +68,21 @@ impl<'a> Pages<'a> {
     }
 
     /// Writes the dictionary that `fill` encodes, then each value as its index in it.
-    pub fn write_indexed(&mut self, entries: usize, indices: &[u32], fill: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
+    pub fn write_indexed(
+        &mut self,
+        entries: usize,
+        indices: &[u32],
+        fill: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<()> {
         self.compressor.page.clear();
         fill(&mut self.compressor.page);
         let (num_values, encoding) = (entries as u32, Encoding::PLAIN);
-        self.write_page(|buf| Page::DictionaryPage { buf, num_values, encoding, is_sorted: false })?;
+        self.write_page(|buf| Page::DictionaryPage {
+            buf,
+            num_values,
+            encoding,
+            is_sorted: false,
+        })?;
         self.dictionary_bytes = self.content.bytes_written();
         self.write_data(Encoding::RLE_DICTIONARY, |_, values, page| {
             packing::dictionary_indices(&indices[values], entries, page);
@@ -108,7 +130,8 @@ impl<'a> Pages<'a> {
         let page = describe(zstd.compress(plain)?.into());
         self.encodings.insert(page.encoding());
         let page = CompressedPage::new(page, plain.len());
-        self.uncompressed_bytes += SerializedPageWriter::new(&mut self.content).write_page(page)?.uncompressed_size;
+        self.uncompressed_bytes +=
+            SerializedPageWriter::new(&mut self.content).write_page(page)?.uncompressed_size;
         Ok(())
     }
 

@@ -44,14 +44,18 @@ pub(super) fn write(arrays: &[&ArrayRef], is_key: bool, pages: &mut Pages) -> Re
         each_value(arrays, |value| is_key.then(|| candidates.push(value)));
     }
     let bounds = candidates.iter().min().zip(candidates.iter().max());
-    let bounds = bounds.filter(|(least, greatest)| least.len().max(greatest.len()) <= MAX_BOUND_BYTES);
+    let bounds =
+        bounds.filter(|(least, greatest)| least.len().max(greatest.len()) <= MAX_BOUND_BYTES);
     let (least, greatest) = bounds.map(|(a, b)| (ByteArray::from(*a), ByteArray::from(*b))).unzip();
     Ok(Statistics::byte_array(least, greatest, None, Some(pages.null_count()), false))
 }
 
 /// Visits the values that are not NULL, until `visit` returns `None`.
 #[inline(always)]
-fn each_value<'a>(arrays: &[&'a ArrayRef], mut visit: impl FnMut(&'a [u8]) -> Option<()>) -> Option<()> {
+fn each_value<'a>(
+    arrays: &[&'a ArrayRef],
+    mut visit: impl FnMut(&'a [u8]) -> Option<()>,
+) -> Option<()> {
     for array in arrays.iter().map(|array| array.as_string::<i32>()) {
         let (bytes, nulls) = (array.value_data(), array.nulls());
         for (row, ends) in array.value_offsets().windows(2).enumerate() {

@@ -53,7 +53,11 @@ impl Piece {
 
     fn within(&self, range: Range) -> Option<Piece> {
         let is_whole = self.is_whole && range.covers(self.range);
-        range.overlaps(self.range).then(|| Piece { range: self.range.intersect(range), is_whole, ..self.clone() })
+        range.overlaps(self.range).then(|| Piece {
+            range: self.range.intersect(range),
+            is_whole,
+            ..self.clone()
+        })
     }
 }
 
@@ -117,7 +121,8 @@ impl Buffer {
         // Input mostly runs forward in time, so the last cluster is likely to grow still.
         let clusters = self.clusters();
         let last = clusters[clusters.len() - 1].0;
-        let growing: Vec<Piece> = self.pieces.iter().filter_map(|piece| piece.within(last)).collect();
+        let growing: Vec<Piece> =
+            self.pieces.iter().filter_map(|piece| piece.within(last)).collect();
         let growing_bytes = growing.iter().map(|piece| piece.bytes).sum();
         if growing_bytes > MAX_FILE_BYTES {
             return self.drain();
@@ -158,7 +163,8 @@ impl Buffer {
         self.pieces.sort_by_key(|piece| piece.sequence);
         let mut plans = Vec::new();
         for &(range, bytes) in clusters.iter().filter(|(_, bytes)| *bytes > 0) {
-            let pieces: Vec<Piece> = self.pieces.iter().filter_map(|piece| piece.within(range)).collect();
+            let pieces: Vec<Piece> =
+                self.pieces.iter().filter_map(|piece| piece.within(range)).collect();
             let pieces_per_file = pieces.len().div_ceil(bytes.div_ceil(MAX_FILE_BYTES)).max(1);
             plans.extend(pieces.chunks(pieces_per_file).map(|pieces| FilePlan(pieces.to_vec())));
         }

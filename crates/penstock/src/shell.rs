@@ -1,0 +1,54 @@
+//! `penstock sql`: one query, or a shell.
+
+use std::io::ErrorKind;
+
+use anyhow::{Result, ensure};
+use penstock_engine::{Engine, Statement};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+
+use crate::arguments::{Output, RowFormat};
+use crate::{output, show};
+
+const HELP: &str = "End a statement with `;`. SHOW TABLES lists tables and views, DESCRIBE name shows columns, and \\q leaves.";
+
+/// Runs each statement in `sql` and prints its rows.
+pub fn answer(engine: &Engine, sql: &str, output: Output) -> Result<()> {
+    let statements = Statement::parse(sql)?;
+    ensure!(
+        statements.len() <= 1 || output.format != RowFormat::Parquet,
+        "a Parquet file holds the rows of one statement"
+    );
+    for statement in statements {
+        let mut answer = engine.query(statement)?;
+        output::write(answer.schema.clone(), &mut answer, output)?;
+        show::caveats(&answer.into_caveats(), engine.zone());
+    }
+    Ok(())
+}
+
+pub fn interact(engine: &Engine, output: Output) -> Result<()> {
+    let (mut editor, mut sql) = (DefaultEditor::new()?, String::new());
+    eprintln!("{HELP}");
+    loop {
+        match editor.readline(if sql.is_empty() { "penstock> " } else { "       -> " }) {
+            Ok(line) => match line.trim().trim_end_matches(';') {
+                "\\q" | "exit" | "quit" if sql.is_empty() => return Ok(()),
+                "\\?" | "help" if sql.is_empty() => eprintln!("{HELP}"),
+                "" if sql.is_empty() => {}
+                _ => sql.extend([&line, "\n"]),
+            },
+            Err(ReadlineError::Interrupted) => sql.clear(),
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(ReadlineError::Io(error)) if error.kind() == ErrorKind::InvalidData => {
+                eprintln!("error: {error}")
+            }
+            Err(error) => return Err(error.into()),
+        }
+        if Statement::is_finished(&sql) {
+            editor.add_history_entry(sql.trim_end())?;
+            answer(engine, &std::mem::take(&mut sql), output)
+                .unwrap_or_else(|error| show::error(&error));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Reports as text for people.
+
+mod grid;
+mod plan;
+mod run;
+mod status;
+
+use penstock_engine::{Caveat, Open, Span, Started};
+use penstock_timeline::Zone;
+
+pub use grid::Grid;
+pub use plan::plan;
+pub use run::{load, run};
+pub use status::status;
+
+pub fn error(error: &anyhow::Error) {
+    eprintln!("error: {}", printable(&format!("{error:#}")));
+}
+
+/// Text that may quote input, with nothing in it that a terminal would obey.
+fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
+}
+
+pub fn started(tables: &[Started]) {
+    for Started { file, table, view, format, columns, time } in tables {
+        let time = time.as_ref().map_or("no time column".into(), |time| format!("time is {time}"));
+        let columns = count(*columns as u64, "column");
+        eprintln!(
+            "{file}: the table {table} ({format}, {columns}, {}) and the view {view}",
+            printable(&time)
+        );
+    }
+    match tables.first() {
+        Some(first) => {
+            eprintln!("Next: `penstock run`, then `penstock sql \"SELECT * FROM {}\"`.", first.view)
+        }
+        None => eprintln!(
+            "Started a project. Edit events.sql, or add a table with `penstock init FILE`."
+        ),
+    }
+}
+
+pub fn caveats(caveats: &[Caveat], zone: Zone) {
+    for caveat in caveats {
+        match caveat {
+            Caveat::Open { view, open } => {
+                eprintln!("note: {view} leaves out {}", open_intervals(open, zone))
+            }
+            Caveat::Behind { relation, why } => {
+                eprintln!(
+                    "note: {relation} is behind ({}); `penstock run` brings it up to date",
+                    printable(why)
+                );
+            }
+            Caveat::Rejected { count: rejected, first } => {
+                eprintln!(
+                    "warning: left out {} that could not be read; the first is {first}",
+                    count(*rejected, "record")
+                );
+            }
+        }
+    }
+}
+
+fn open_intervals(open: &Open, zone: Zone) -> String {
+    let (span, first) = (zone.format_range(open.span.range()), zone.format(open.first_closes_at.0));
+    match open.first_closes_at == open.last_closes_at {
+        true => format!("{span}, which is still open and closes at {first}"),
+        false => format!(
+            "{span}, which is still open and closes from {first} to {}",
+            zone.format(open.last_closes_at.0)
+        ),
+    }
+}
+
+fn spans(spans: &[Span], zone: Zone) -> String {
+    match spans {
+        [first, _, _, .., last] => {
+            let hull = first.range().hull(last.range());
+            format!("{} ranges within {}", spans.len(), zone.format_range(hull))
+        }
+        _ => {
+            spans.iter().map(|span| zone.format_range(span.range())).collect::<Vec<_>>().join(", ")
+        }
+    }
+}
+
+fn number(value: u64) -> String {
+    indicatif::HumanCount(value).to_string()
+}
+
+pub fn count(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })
+}
+
+fn size(bytes: u64) -> String {
+    indicatif::DecimalBytes(bytes).to_string()
+}

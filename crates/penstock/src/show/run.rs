@@ -1,0 +1,109 @@
+use std::time::Duration;
+
+use penstock_engine::{LoadReport, RunReport, TableRun, ViewRun};
+use penstock_timeline::Zone;
+
+use super::{count, number, open_intervals, printable, spans};
+
+pub fn run(report: &RunReport, zone: Zone, took: Duration) {
+    let tables = report.tables.iter().map(|table| (&table.name, table_lines(table)));
+    let views = report.views.iter().map(|view| (&view.name, view_lines(view, zone)));
+    let busy: Vec<_> = tables.chain(views).filter(|(_, lines)| !lines.is_empty()).collect();
+    let width = busy.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    for (name, lines) in &busy {
+        let labels = [name.as_str()].into_iter().chain(std::iter::repeat(""));
+        for (label, line) in labels.zip(lines.iter().flat_map(|line| line.lines())) {
+            eprintln!("{label:width$}  {}", printable(line));
+        }
+    }
+    let failed_tables =
+        report.tables.iter().filter(|table| table.load.is_err()).map(|table| table.name.as_str());
+    let failed_views =
+        report.views.iter().filter(|view| view.error.is_some()).map(|view| view.name.as_str());
+    match failed_tables.chain(failed_views).collect::<Vec<_>>().join(", ").as_str() {
+        "" if busy.is_empty() => eprintln!("Everything is up to date."),
+        "" => eprintln!("Done in {:.2} s.", took.as_secs_f64()),
+        failed => eprintln!("error: the run failed for {failed}"),
+    }
+}
+
+pub fn load(table: &str, report: &LoadReport) {
+    for skipped in &report.skipped {
+        let what =
+            if skipped.partly { "skipped its start, which is" } else { "skipped, its content is" };
+        let renamed = if skipped.loaded_as == skipped.file {
+            String::new()
+        } else {
+            format!(" from {}", skipped.loaded_as)
+        };
+        eprintln!("{}", printable(&format!("{}: {what} already loaded{renamed}", skipped.file)));
+    }
+    match load_lines(table, report).join("\n") {
+        lines if lines.is_empty() => eprintln!("{table}: nothing new to load"),
+        lines => eprintln!("{table}: {}", printable(&lines)),
+    }
+}
+
+fn load_lines(table: &str, report: &LoadReport) -> Vec<String> {
+    let mut parts = Vec::new();
+    if report.files > 0 {
+        parts.push(format!(
+            "loaded {} from {}",
+            count(report.accepted, "row"),
+            count(report.files as u64, "file")
+        ));
+    }
+    if let Some(keys) = &report.keyed {
+        let counts = [keys.inserted, keys.updated, keys.deleted].map(number);
+        parts.push(format!("{} inserted, {} updated, {} deleted", counts[0], counts[1], counts[2]));
+    }
+    if report.replaced > 0 {
+        parts.push(format!("replacing {}", count(report.replaced, "row")));
+    }
+    if report.rejected > 0 {
+        parts.push(format!("rejected {} (see {table}_rejected)", number(report.rejected)));
+    }
+    let summary = (!parts.is_empty()).then(|| parts.join("; "));
+    summary.into_iter().chain(report.first_rejects.iter().map(|note| format!("  {note}"))).collect()
+}
+
+fn table_lines(table: &TableRun) -> Vec<String> {
+    let mut lines = match &table.load {
+        Ok(report) => load_lines(&table.name, report),
+        Err(error) => return vec![format!("error: {error:#}")],
+    };
+    let is_implied = table.changes == ["create"] && !lines.is_empty();
+    if !table.changes.is_empty() && !is_implied {
+        lines.insert(0, format!("applied: {}", table.changes.join("; ")));
+    }
+    lines.extend(
+        table.unmatched.iter().map(|patterns| format!("warning: no file matches '{patterns}'")),
+    );
+    lines
+}
+
+fn view_lines(view: &ViewRun, zone: Zone) -> Vec<String> {
+    let mut parts = Vec::new();
+    let published = view.published.first().zip(view.published.last());
+    let published =
+        published.map(|(first, last)| zone.format_range(first.range().hull(last.range())));
+    match (published, view.restated.is_empty()) {
+        _ if view.was_rebuilt => parts.push("rebuilt for its new definition".into()),
+        (None, true) => {}
+        _ if view.is_whole => parts.push("computed whole".into()),
+        (published, is_all_new) => {
+            parts.extend(published.map(|range| format!("published {range}")));
+            parts
+                .extend((!is_all_new).then(|| format!("restated {}", spans(&view.restated, zone))));
+        }
+    }
+    let summary =
+        (!parts.is_empty()).then(|| format!("{}: {}", parts.join(", "), count(view.rows, "row")));
+    let failure = view.error.as_ref().map(|error| match view.failed.is_empty() || view.is_whole {
+        true => format!("error: {error}"),
+        false => format!("error: {} failed: {error}", spans(&view.failed, zone)),
+    });
+    let held = view.held_by.as_ref().map(|input| format!("held back by {input}"));
+    let open = view.open.map(|open| format!("not yet {}", open_intervals(&open, zone)));
+    [summary, failure, held, open].into_iter().flatten().collect()
+}

@@ -1,0 +1,64 @@
+//! Functions that replace DataFusion's where those ignore the time zone or let integers wrap.
+
+mod arithmetic;
+mod buckets;
+mod conversion;
+mod sum;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use datafusion::common::{Result, ScalarValue};
+use datafusion::execution::FunctionRegistry;
+use datafusion::logical_expr::ColumnarValue;
+use penstock_timeline::{MILLISECOND, Period, Zone};
+
+pub(crate) use arithmetic::CheckedArithmetic;
+pub use buckets::bucket_of_call;
+pub use conversion::Conversion;
+
+pub(crate) fn register(registry: &mut dyn FunctionRegistry, zone: Zone) -> Result<()> {
+    for name in ["date_trunc", "date_bin"] {
+        registry.register_udf(buckets::Bucketing::replacing(registry.udf(name)?, zone))?;
+    }
+    registry.register_udaf(sum::CheckedSum::replacing(registry.udaf("sum")?))?;
+    datafusion_functions_json::register_all(registry)
+}
+
+/// The zone that a timestamp type is labelled with.
+pub fn zone_of(data_type: &DataType) -> Option<Zone> {
+    match data_type {
+        DataType::Timestamp(_, Some(zone)) => zone.parse().ok(),
+        _ => None,
+    }
+}
+
+/// An `INTERVAL` of whole microseconds.
+pub fn period_of(interval: &ScalarValue) -> Option<Period> {
+    match interval {
+        ScalarValue::IntervalMonthDayNano(Some(it)) if it.nanoseconds % 1000 == 0 => {
+            Some(Period { months: it.months, days: it.days, micros: it.nanoseconds / 1000 })
+        }
+        ScalarValue::IntervalDayTime(Some(it)) => Some(Period {
+            months: 0,
+            days: it.days,
+            micros: i64::from(it.milliseconds) * MILLISECOND,
+        }),
+        ScalarValue::IntervalYearMonth(Some(months)) => {
+            Some(Period { months: *months, ..Period::ZERO })
+        }
+        _ => None,
+    }
+}
+
+/// Applies `function` to an argument's values, and gives a scalar for a scalar.
+fn map_values(
+    argument: &ColumnarValue,
+    function: impl FnOnce(&ArrayRef) -> Result<ArrayRef>,
+) -> Result<ColumnarValue> {
+    Ok(match argument {
+        ColumnarValue::Array(array) => function(array)?.into(),
+        ColumnarValue::Scalar(value) => {
+            ScalarValue::try_from_array(&function(&value.to_array()?)?, 0)?.into()
+        }
+    })
+}

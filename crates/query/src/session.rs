@@ -1,0 +1,292 @@
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::catalog::{
+    CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
+    MemorySchemaProvider,
+};
+use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::context::SQLOptions;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder};
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Volatility, ident};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_plan::{PhysicalExpr, execute_stream};
+use datafusion::prelude::SessionConfig;
+use datafusion::sql::sqlparser::ast::{self, Spanned, Statement};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+use futures::StreamExt;
+use penstock_ingest::{Batches, Sorter};
+use penstock_project::{Diagnostic, Name, Site, SourceFile, relations_read};
+use penstock_store::{Lake, Snapshot};
+use tokio::runtime::Handle;
+
+use crate::provider::LAKE_URL;
+use crate::types::{self, Types};
+use crate::{Catalog, StoredTable, conform, errors, functions, rewrite, wildcards};
+
+const CATALOG: &str = "penstock";
+
+/// Plans and runs read-only SQL. Its queries share one pool of memory, and spill to disk past it.
+pub struct Session {
+    state: SessionState,
+    pub lake: Lake,
+    pub threads: usize,
+}
+
+/// How one query is run.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    /// With one, the query runs on the thread that reads its rows.
+    pub threads: usize,
+    /// Hash joins are the fastest, but unlike sort-merge joins cannot spill to disk.
+    pub hash_joins: bool,
+}
+
+/// A query's result, computed as it is read.
+pub struct Rows {
+    stream: Option<SendableRecordBatchStream>,
+    pub schema: SchemaRef,
+    runtime: Handle,
+}
+
+pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
+    Parser::parse_sql(&GenericDialect, &file.text).map_err(|error| Diagnostic::syntax(file, error))
+}
+
+impl Session {
+    pub fn new(lake: &Lake, memory_bytes: usize, threads: usize) -> Result<Self> {
+        let mut config = SessionConfig::new()
+            .with_default_catalog_and_schema(CATALOG, "public")
+            .with_create_default_catalog_and_schema(false)
+            .with_information_schema(true);
+        let options = config.options_mut();
+        options.execution.time_zone = Some(lake.zone.to_string());
+        options.sql_parser.collect_spans = true;
+        let environment =
+            RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes)));
+        let environment = environment.build_arc()?;
+        environment
+            .register_object_store(ObjectStoreUrl::parse(LAKE_URL)?.as_ref(), lake.storage.clone());
+        let mut state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(environment)
+            .with_default_features()
+            .with_type_planner(Arc::new(Types(lake.zone)))
+            .with_analyzer_rules(rewrite::analyzer_rules())
+            .build();
+        functions::register(&mut state, lake.zone)?;
+        Ok(Session { state, lake: lake.clone(), threads })
+    }
+
+    /// The session's state for one statement, with `now()` read from the lake's clock.
+    fn state(&self) -> SessionState {
+        let mut state = self.state.clone();
+        state.mark_start_execution();
+        state.execution_props_mut().query_execution_start_time = self.now();
+        state
+    }
+
+    fn now(&self) -> Option<chrono::DateTime<chrono::Utc>> {
+        chrono::DateTime::from_timestamp_micros(self.lake.clock.now())
+    }
+
+    /// The typed, unoptimised plan of a statement that stands at `site`.
+    pub fn plan(
+        &self,
+        catalog: &Catalog,
+        mut statement: Statement,
+        site: &Site,
+    ) -> Result<LogicalPlan, Diagnostic> {
+        let read_only = || {
+            site.error("this statement would change something, and `penstock sql` only reads")
+                .help("define tables and views in the project's .sql files, and add rows with `penstock load`")
+        };
+        let is_query = matches!(statement, Statement::Query(_));
+        if !is_query && !only_describes(&statement) {
+            return Err(read_only());
+        }
+        let named = wildcards::hide_columns(&mut statement, catalog);
+        let mut state = self.state();
+        state.register_catalog_list(self.relations_for(&statement, catalog, &named, site)?);
+        let explain = |error| errors::explain(&error, &statement, site);
+        let planning = state.statement_to_plan(datafusion::sql::parser::Statement::Statement(
+            statement.clone().into(),
+        ));
+        let plan = self.lake.runtime.block_on(planning).map_err(explain)?;
+        let allowed = SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false);
+        allowed.verify_plan(&plan).map_err(|_| read_only())?;
+        if !is_query {
+            return Ok(plan);
+        }
+        let typed = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {});
+        typed.and_then(types::json_as_text).map_err(explain)
+    }
+
+    /// The part of `catalog` that a statement needs, so that a big project plans no slower.
+    fn relations_for(
+        &self,
+        statement: &Statement,
+        catalog: &Catalog,
+        named: &[&str],
+        site: &Site,
+    ) -> Result<Arc<dyn CatalogProviderList>, Diagnostic> {
+        let mut names = Vec::new();
+        let mut needs_all = !matches!(statement, Statement::Query(_));
+        for sql in relations_read(statement) {
+            match Name::from_sql(&sql) {
+                Some(name) if name.schema == "information_schema" => needs_all = true,
+                Some(name) if catalog.provider(&name, named).is_some() => names.push(name),
+                Some(name) if catalog.names().any(|known| *known == name) => {
+                    let error = site
+                        .narrow(sql.span())
+                        .error(format!("`{name}` reads columns that are not stored yet"));
+                    return Err(error.help("apply the changed definitions with `penstock run`"));
+                }
+                _ => {
+                    let known = catalog.names().map(Name::to_string);
+                    return Err(site
+                        .narrow(sql.span())
+                        .error(format!("unknown table `{sql}`"))
+                        .suggest(&sql.to_string(), known));
+                }
+            }
+        }
+        if needs_all {
+            names = catalog.names().cloned().collect();
+        }
+        let schemas = MemoryCatalogProvider::new();
+        let register = |name: &Name| -> Result<()> {
+            let schema = schemas
+                .schema(&name.schema)
+                .unwrap_or_else(|| Arc::new(MemorySchemaProvider::new()));
+            if let Some(provider) =
+                catalog.provider(name, named).filter(|_| !schema.table_exist(&name.name))
+            {
+                schema.register_table(name.name.clone(), provider)?;
+            }
+            schemas.register_schema(&name.schema, schema).map(drop)
+        };
+        names.iter().try_for_each(register).map_err(Diagnostic::new)?;
+        let list = MemoryCatalogProviderList::new();
+        list.register_catalog(CATALOG.into(), Arc::new(schemas));
+        Ok(Arc::new(list))
+    }
+
+    pub fn full_effort(&self) -> Effort {
+        Effort { threads: self.threads, hash_joins: true }
+    }
+
+    pub fn run(&self, plan: &LogicalPlan, effort: Effort) -> Result<Rows> {
+        let mut state = self.state();
+        let options = state.config_mut().options_mut();
+        // DataFusion plans a sort-merge join only across partitions.
+        options.execution.target_partitions =
+            effort.threads.max(if effort.hash_joins { 1 } else { 2 });
+        options.optimizer.prefer_hash_join = effort.hash_joins;
+        if !effort.hash_joins {
+            options.optimizer.hash_join_single_partition_threshold = 0;
+            options.optimizer.hash_join_single_partition_threshold_rows = 0;
+        }
+        let runtime = self.lake.runtime.clone();
+        let stream = runtime.block_on(async {
+            execute_stream(state.create_physical_plan(plan).await?, state.task_ctx())
+        })?;
+        Ok(Rows { schema: stream.schema(), stream: Some(stream), runtime })
+    }
+
+    /// Whether a function can give another result for the same arguments.
+    pub fn is_volatile(&self, function: &str) -> bool {
+        let function = self.state.scalar_functions().get(function);
+        function.is_some_and(|function| function.signature().volatility != Volatility::Immutable)
+    }
+
+    pub(crate) fn logical_expression(&self, sql: &ast::Expr, schema: &DFSchema) -> Result<Expr> {
+        self.state.create_logical_expr_from_sql_expr(
+            ast::ExprWithAlias { expr: sql.clone(), alias: None },
+            schema,
+        )
+    }
+
+    /// An expression that runs on its own, with the meaning that it would have in a query.
+    pub(crate) fn physical_expression(
+        &self,
+        expr: Expr,
+        schema: &DFSchema,
+    ) -> Result<Arc<dyn PhysicalExpr>> {
+        let context = SimplifyContext::builder()
+            .with_schema(Arc::new(schema.clone()))
+            .with_config_options(self.state.config_options().clone())
+            .with_query_execution_start_time(self.now());
+        let simplifier = ExprSimplifier::new(context.build());
+        let expr = rewrite::apply(rewrite::compare_as_instants, expr, schema)?.data;
+        let expr =
+            rewrite::apply(rewrite::exact_operations, simplifier.coerce(expr, schema)?, schema)?
+                .data;
+        self.state.create_physical_expr(simplifier.simplify(expr)?, schema)
+    }
+
+    /// The value of an expression that reads no column.
+    pub fn constant(&self, expr: &Expr) -> Result<ScalarValue> {
+        if let Expr::Literal(value, _) = expr {
+            return Ok(value.clone());
+        }
+        let one_row = RecordBatchOptions::new().with_row_count(Some(1));
+        let batch =
+            RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &one_row)?;
+        let value = self.physical_expression(expr.clone(), &DFSchema::empty())?.evaluate(&batch)?;
+        ScalarValue::try_from_array(&value.into_array(1)?, 0)
+    }
+}
+
+fn only_describes(statement: &Statement) -> bool {
+    match statement {
+        Statement::Explain { statement, .. } => matches!(**statement, Statement::Query(_)),
+        Statement::ExplainTable { .. }
+        | Statement::ShowTables { .. }
+        | Statement::ShowColumns { .. }
+        | Statement::ShowFunctions { .. } => true,
+        _ => false,
+    }
+}
+
+impl Sorter for Session {
+    fn sort(&self, tables: &[Snapshot], columns: &[&str]) -> anyhow::Result<Batches> {
+        let scan = |snapshot: &Snapshot| {
+            let table =
+                StoredTable::new(Name::new(None, "rows"), Arc::new(snapshot.clone()), |_| true);
+            LogicalPlanBuilder::scan("rows", provider_as_source(Arc::new(table)), None)
+        };
+        let mut rows = scan(&tables[0])?;
+        for table in &tables[1..] {
+            rows = rows.union(scan(table)?.build()?)?;
+        }
+        let plan = rows.sort(columns.iter().map(|&name| ident(name).sort(true, true)))?.build()?;
+        let schema = tables[0].spec.schema.clone();
+        Ok(Box::new(
+            self.run(&plan, self.full_effort())?.map(move |batch| Ok(conform(&batch?, &schema)?)),
+        ))
+    }
+}
+
+impl Iterator for Rows {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let batch = self.runtime.block_on(self.stream.as_mut()?.next());
+        if !matches!(batch, Some(Ok(_))) {
+            // Frees the query's memory now, and never polls a finished stream.
+            self.stream = None;
+        }
+        batch
+    }
+}

@@ -1,0 +1,134 @@
+//! Hides the `_` columns from `*`. DataFusion expands `*` while it plans, so a table shows a hidden
+//! column only to statements that name it, and their wildcards then exclude it.
+
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{
+    ExceptSelectItem, Expr, Ident, ObjectName, Select, SelectItem, SelectItemQualifiedWildcardKind,
+    Statement, TableFactor, TableWithJoins, VisitMut, VisitorMut, WildcardAdditionalOptions,
+    visit_expressions,
+};
+use penstock_project::{Name, hidden, normalize, relations_read};
+
+use crate::Catalog;
+
+/// Rewrites the wildcards of `statement`, and returns the hidden columns that it names.
+pub(crate) fn hide_columns(statement: &mut Statement, catalog: &Catalog) -> Vec<&'static str> {
+    let mut names = Vec::new();
+    let _ = visit_expressions(statement, |expr| {
+        match expr {
+            Expr::Identifier(name) => names.push(normalize(name)),
+            Expr::CompoundIdentifier(parts) => names.extend(parts.last().map(normalize)),
+            _ => {}
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    let named: Vec<&str> =
+        hidden::ALL.into_iter().filter(|column| names.iter().any(|it| it == column)).collect();
+    if !named.is_empty() {
+        let tables = relations_read(statement);
+        let _ = statement.visit(&mut Hider { catalog, named: &named, tables });
+    }
+    named
+}
+
+struct Hider<'a> {
+    catalog: &'a Catalog,
+    named: &'a [&'static str],
+    /// The names that mean a relation, as opposed to a common table expression.
+    tables: Vec<ObjectName>,
+}
+
+/// Something in a FROM clause: the name that qualifies it, and the hidden columns that it shows.
+type Source = (Option<ObjectName>, Vec<&'static str>);
+
+impl Hider<'_> {
+    fn sources(&self, from: &TableWithJoins, sources: &mut Vec<Source>) {
+        for factor in
+            [&from.relation].into_iter().chain(from.joins.iter().map(|join| &join.relation))
+        {
+            match factor {
+                TableFactor::Table { name, alias, .. } => {
+                    let table = Name::from_sql(name).filter(|_| self.tables.contains(name));
+                    let exposed = table.map(|table| self.catalog.exposed(&table, self.named));
+                    let qualifier =
+                        alias.as_ref().map_or(name.clone(), |alias| alias.name.clone().into());
+                    sources.push((Some(qualifier), exposed.unwrap_or_default()));
+                }
+                TableFactor::NestedJoin { table_with_joins, alias: None } => {
+                    self.sources(table_with_joins, sources)
+                }
+                TableFactor::Derived { alias: Some(alias), .. } => {
+                    sources.push((Some(alias.name.clone().into()), Vec::new()));
+                }
+                _ => sources.push((None, Vec::new())),
+            }
+        }
+    }
+}
+
+fn excluding(
+    mut options: WildcardAdditionalOptions,
+    columns: &[&str],
+) -> WildcardAdditionalOptions {
+    for &column in columns {
+        match &mut options.opt_except {
+            Some(except) => {
+                let listed = except.additional_elements.iter().chain([&except.first_element]);
+                if listed.map(normalize).all(|name| name != column) {
+                    except.additional_elements.push(Ident::new(column));
+                }
+            }
+            none => {
+                *none = Some(ExceptSelectItem {
+                    first_element: Ident::new(column),
+                    additional_elements: Vec::new(),
+                })
+            }
+        }
+    }
+    options
+}
+
+impl VisitorMut for Hider<'_> {
+    type Break = ();
+
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<()> {
+        use SelectItemQualifiedWildcardKind as Qualifier;
+        let mut sources = Vec::new();
+        select.from.iter().for_each(|from| self.sources(from, &mut sources));
+        let showing: Vec<&Source> =
+            sources.iter().filter(|(_, exposed)| !exposed.is_empty()).collect();
+        let qualified = |name: &ObjectName, options, exposed| {
+            SelectItem::QualifiedWildcard(
+                Qualifier::ObjectName(name.clone()),
+                excluding(options, exposed),
+            )
+        };
+        let last_part =
+            |name: &ObjectName| name.0.last().and_then(|part| part.as_ident()).map(normalize);
+        let rewrite = |item: SelectItem| match (item, &showing[..]) {
+            (SelectItem::Wildcard(options), [(_, exposed)]) => {
+                vec![SelectItem::Wildcard(excluding(options, exposed))]
+            }
+            // One EXCEPT would be ambiguous between the tables.
+            (SelectItem::Wildcard(options), [_, _, ..])
+                if sources.iter().all(|(name, _)| name.is_some()) =>
+            {
+                let each =
+                    sources.iter().filter_map(|(name, exposed)| Some((name.as_ref()?, exposed)));
+                each.map(|(name, exposed)| qualified(name, options.clone(), exposed)).collect()
+            }
+            (SelectItem::QualifiedWildcard(Qualifier::ObjectName(name), options), _) => {
+                let source = showing
+                    .iter()
+                    .find(|(it, _)| it.as_ref().map(last_part) == Some(last_part(&name)));
+                vec![qualified(&name, options, source.map_or(&[], |(_, exposed)| exposed))]
+            }
+            (other, _) => vec![other],
+        };
+        select.projection =
+            std::mem::take(&mut select.projection).into_iter().flat_map(rewrite).collect();
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Recomputes a view's due ranges, and swaps them in.
+
+mod compute;
+
+use anyhow::Result;
+use penstock_ingest::Progress;
+use penstock_query::Session;
+use penstock_store::{Commit, Snapshot, TableWriter, instants, ranges_of, rows_within};
+use penstock_timeline::RangeSet;
+
+use crate::slices::{self, Slice};
+use crate::{Materialized, Schedule, Standings};
+use compute::Computation;
+
+/// Of Parquet input. A long backfill commits as it goes, so that a crash loses little of it.
+const COMMIT_BYTES: u64 = 1 << 30;
+
+#[derive(Debug, Default)]
+pub struct RefreshReport {
+    /// Rows in the ranges that were computed.
+    pub rows: u64,
+    /// Ranges with rows that were published for the first time.
+    pub published: RangeSet,
+    /// Ranges that had been published and were computed again.
+    pub restated: RangeSet,
+    pub failed: RangeSet,
+    pub error: Option<String>,
+}
+
+/// Brings `snapshot` and `schedule` up to date with `inputs`. An interval whose query fails keeps
+/// its old rows and is reported; only a failure of storage is an error.
+pub fn refresh(
+    session: &Session,
+    view: &Materialized,
+    snapshot: &mut Snapshot,
+    schedule: &mut Schedule,
+    inputs: &Standings,
+    progress: &dyn Progress,
+) -> Result<RefreshReport> {
+    let mut report = RefreshReport::default();
+    let slices = slices::cut(view, &schedule.due, inputs);
+    progress
+        .start(&format!("refreshing {}", view.name), slices.iter().map(|slice| slice.bytes).sum());
+    let mut groups = group(slices, if schedule.is_rebuild { u64::MAX } else { COMMIT_BYTES });
+    let is_redescribed = !schedule.is_rebuild && snapshot.spec != view.spec;
+    if groups.is_empty() && is_redescribed {
+        groups.push(Vec::new());
+    }
+    for slices in groups {
+        let rest = TableWriter::new(snapshot, &view.spec);
+        let computation = Computation {
+            session,
+            view,
+            snapshot,
+            inputs,
+            occupied: &schedule.occupied,
+            rest: &rest,
+            progress,
+        };
+        let outcome = computation.run(slices)?;
+        report.failed = report.failed.union(&outcome.failed);
+        report.error = report.error.or(outcome.error);
+        if report.error.is_some()
+            && (schedule.is_rebuild || snapshot.version.is_none() && outcome.done.is_empty())
+        {
+            snapshot.discard(&outcome.files);
+            break;
+        }
+        let mut commit = Commit {
+            spec: view.spec.clone(),
+            add: outcome.files,
+            changed: outcome.touched,
+            ..snapshot.begin("REFRESH")
+        };
+        let with_rows = view
+            .time
+            .map_or(RangeSet::all(), |time| commit.changed.map(|it| time.interval.round_out(it)));
+        if schedule.is_rebuild {
+            (commit.remove, commit.changed) = (snapshot.files.clone(), RangeSet::all());
+        } else {
+            make_room(snapshot, &outcome.done, &rest, &mut commit)?;
+        }
+        commit.add.extend(rest.finish(session.threads)?.files);
+
+        let mut state = schedule.state.clone();
+        report.rows += outcome.rows;
+        report.restated = report.restated.union(&outcome.done.intersect(&state.published));
+        report.published =
+            report.published.union(&outcome.done.subtract(&state.published).intersect(&with_rows));
+        (state.published, state.current) =
+            (state.published.union(&outcome.done), state.current.union(&outcome.done));
+        (state.failed, state.error) = (report.failed.clone(), report.error.clone());
+        commit.ledger.view = Some(state.clone());
+        let positions = view
+            .scans
+            .iter()
+            .map(|scan| (scan.input.to_string(), inputs[&scan.input].snapshot.position()));
+        commit.ledger.consumed =
+            positions.filter_map(|(name, position)| Some((name, position?))).collect();
+        *snapshot = snapshot.commit(commit)?;
+        (schedule.state, schedule.is_rebuild) = (state, false);
+        schedule.due = schedule.due.subtract(&outcome.done);
+    }
+    Ok(report)
+}
+
+fn group(slices: Vec<Slice>, bytes_per_group: u64) -> Vec<Vec<Slice>> {
+    let (mut groups, mut bytes) = (Vec::<Vec<Slice>>::new(), 0);
+    for slice in slices {
+        match groups.last_mut().filter(|_| bytes < bytes_per_group) {
+            Some(group) => group.push(slice),
+            None => (bytes, _) = (0, groups.push(vec![slice])),
+        }
+        bytes += slice.bytes;
+    }
+    groups
+}
+
+/// Removes the files that have rows in `replaced`, and hands their other rows to `rest`.
+fn make_room(
+    snapshot: &Snapshot,
+    replaced: &RangeSet,
+    rest: &TableWriter,
+    commit: &mut Commit,
+) -> Result<()> {
+    let (zone, outside) = (snapshot.lake.zone, replaced.complement());
+    for file in snapshot.files_within(replaced) {
+        let extent = snapshot.times(file);
+        let mut dropped = extent.clone();
+        if let Some(time) =
+            snapshot.spec.time_position().filter(|_| !extent.subtract(replaced).is_empty())
+        {
+            let mut kept = Vec::new();
+            dropped = RangeSet::default();
+            for batch in snapshot.read(file)? {
+                let batch = batch?;
+                let times = instants(batch.column(time), zone);
+                let old_times = rows_within(&batch.project(&[time])?, &times, replaced)?;
+                dropped = dropped.union(&ranges_of(old_times.column(0), zone));
+                kept.push(rows_within(&batch, &times, &outside)?);
+            }
+            if dropped.is_empty() {
+                continue;
+            }
+            kept.into_iter().try_for_each(|batch| rest.push(0, batch))?;
+        }
+        commit.changed = commit.changed.union(&dropped.intersect(replaced));
+        commit.remove.push(file.clone());
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Cuts due ranges into slices, each the work of one query, and plans that query.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{Column, Result, ScalarValue};
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, lit};
+use penstock_query::StoredTable;
+use penstock_timeline::{Bucket, CALENDAR, Instant, NULL_TIME, Range, RangeSet, Zone, is_finite};
+
+use crate::analysis::scan_id;
+use crate::{Materialized, Standings};
+
+/// Of Parquet input. Small slices keep hash tables in the processor's cache.
+const SLICE_BYTES: u64 = 8 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slice {
+    pub range: Range,
+    pub bytes: u64,
+}
+
+pub(crate) fn cut(view: &Materialized, due: &RangeSet, inputs: &Standings) -> Vec<Slice> {
+    // Each input file weighs in at the first due interval that reads it.
+    let (mut weights, mut shared_bytes): (Vec<(Instant, u64)>, u64) = (Vec::new(), 0);
+    for scan in &view.scans {
+        let input = &inputs[&scan.input].snapshot;
+        if !scan.map.is_bounded() {
+            shared_bytes += input.bytes();
+            continue;
+        }
+        for file in &input.files {
+            let reach = view.affected(scan, &input.times(file)).intersect(due);
+            weights.extend(reach.iter().next().map(|range| (range.start, file.bytes)));
+        }
+    }
+    weights.sort();
+    // Every slice reads the unmapped inputs again, so slices must be worth that.
+    let target = SLICE_BYTES.max(2 * shared_bytes);
+    let mut weights = weights.into_iter().peekable();
+    let mut slices = Vec::new();
+    for range in due.iter() {
+        let (mut slice, mut last_start) = (Slice { range, bytes: 0 }, range.start);
+        while let Some((start, bytes)) = weights.next_if(|(start, _)| *start < range.end) {
+            if start > last_start && slice.bytes >= target {
+                slices.push(Slice { range: Range::new(slice.range.start, start), ..slice });
+                slice = Slice { range: Range::new(start, range.end), bytes: 0 };
+            }
+            (slice.bytes, last_start) = (slice.bytes + bytes, start);
+        }
+        slices.push(slice);
+    }
+    slices
+}
+
+/// Parts of `slice`, so that less memory is needed or a failure is narrowed down.
+pub(crate) fn split(view: &Materialized, slice: Slice, occupied: &RangeSet) -> Option<Vec<Slice>> {
+    let interval = view.time?.interval;
+    let Range { start, end } = slice.range;
+    let rows = occupied.intersect(&slice.range.into()).subtract(&Range::NULL.into()).hull();
+    let rows = rows.filter(|rows| is_finite(rows.start) && is_finite(rows.end))?;
+    let middle = interval.around(rows.start.midpoint(rows.end));
+    let inner =
+        [middle.start, middle.end].into_iter().find(|&cut| rows.start < cut && cut < rows.end);
+    let cuts = inner.map_or(vec![start, rows.start, rows.end, end], |cut| vec![start, cut, end]);
+    let ranges =
+        cuts.windows(2).map(|pair| Range::new(pair[0], pair[1])).filter(|range| !range.is_empty());
+    let ranges: Vec<Range> = ranges.collect();
+    let bytes = slice.bytes / ranges.len() as u64;
+    (ranges.len() > 1).then(|| ranges.into_iter().map(|range| Slice { range, bytes }).collect())
+}
+
+/// The view's SELECT for `range` alone, over the pinned `inputs`.
+pub(crate) fn plan(
+    view: &Materialized,
+    range: Range,
+    inputs: &Standings,
+    zone: Zone,
+) -> Result<LogicalPlan> {
+    let limited = view.plan.clone().transform_up_with_subqueries(|node| {
+        let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
+        let known = view.scans.iter().find(|known| known.id == scan_id(&scan.source));
+        let Some((known, mut table)) = known.zip(StoredTable::of_scan(scan)) else {
+            return Ok(Transformed::no(node));
+        };
+        table.snapshot = inputs[&known.input].snapshot.clone();
+        let time = table
+            .snapshot
+            .spec
+            .time
+            .as_ref()
+            .and_then(|time| scan.projected_schema.index_of_column_by_name(None, time));
+        let pinned = LogicalPlan::TableScan(TableScan {
+            source: provider_as_source(Arc::new(table)),
+            ..scan.clone()
+        });
+        Ok(Transformed::yes(within(pinned, time, known.map.needs(range), zone)?))
+    })?;
+    within(limited.data, view.time.map(|time| time.column), range, zone)
+}
+
+fn within(plan: LogicalPlan, time: Option<usize>, range: Range, zone: Zone) -> Result<LogicalPlan> {
+    let Some(time) = time.filter(|_| range != Range::ALL) else { return Ok(plan) };
+    let (qualifier, field) = plan.schema().qualified_field(time);
+    let column = || Expr::Column(Column::from((qualifier, field)));
+    let value = |instant: Instant| match field.data_type() {
+        DataType::Timestamp(_, label) => {
+            lit(ScalarValue::TimestampMicrosecond(Some(instant), label.clone()))
+        }
+        _ => lit(ScalarValue::Date32(Some(
+            zone.date(Bucket::day(zone).ceil(instant.clamp(CALENDAR.start, CALENDAR.end - 1))),
+        ))),
+    };
+    let from = is_finite(range.start).then(|| column().gt_eq(value(range.start)));
+    let until = is_finite(range.end).then(|| column().lt(value(range.end)));
+    let real =
+        from.into_iter().chain(until).reduce(Expr::and).unwrap_or_else(|| column().is_not_null());
+    let condition = match range {
+        Range::NULL => column().is_null(),
+        Range { start: NULL_TIME, .. } => column().is_null().or(real),
+        _ => real,
+    };
+    LogicalPlanBuilder::from(plan.clone()).filter(condition)?.build()
+}
