@@ -1,0 +1,1 @@
+"""Penstock against DuckDB and ClickHouse. Run `python -m bench --help`."""
