@@ -42,7 +42,9 @@ impl<R: Read> Chunker<R> {
     /// Puts the next chunk at the start of `buffer`, which is kept between calls to stay warm.
     pub fn next(&mut self, buffer: &mut Vec<u8>) -> Result<Option<Chunk>, Error> {
         let mut filled = self.carried.len();
-        let mut wanted = filled + CHUNK_BYTES;
+        // Reads of one fixed size would often copy to just past a page's start, which is five
+        // times slower on AMD processors. Filling to a fixed size lets the alignment wander.
+        let mut wanted = CHUNK_BYTES.max(2 * filled);
         buffer.resize(buffer.len().max(wanted), 0);
         buffer[..filled].copy_from_slice(&self.carried);
         let whole = loop {

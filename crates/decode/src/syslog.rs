@@ -9,7 +9,7 @@ use crate::column::Values;
 use crate::fault::{Fault, Outcome};
 use crate::rows::{Rows, Slot, each_line};
 use crate::value::number;
-use crate::value::time::{Reading, TimeParser, time_of_day};
+use crate::value::time::{Reading, TimeParser, month_number, time_of_day};
 
 /// Each field's name, then the other names that its column may have.
 pub(crate) const FIELDS: [&[&str]; 9] = [
@@ -22,10 +22,6 @@ pub(crate) const FIELDS: [&[&str]; 9] = [
     &["severity"],
     &["msgid"],
     &["structured_data"],
-];
-
-const MONTHS: [&[u8; 3]; 12] = [
-    b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec",
 ];
 
 /// A line's fields, in the order of [`FIELDS`] after the time. An empty one is missing.
@@ -170,8 +166,7 @@ impl SyslogReader {
 
     /// `Mar  1 12:00:00`, in the last year that does not put it in the future.
     fn yearless_time(&mut self, text: &mut &[u8]) -> Option<Instant> {
-        let month = word(text);
-        let month = MONTHS.iter().position(|name| name[..] == *month)? as u32 + 1;
+        let month = month_number(word(text))?;
         *text = text.trim_ascii_start();
         let day = u32::try_from(number::integer(word(text)).ok()?).ok()?;
         let (time, _) = time_of_day(word(text)).filter(|(_, rest)| rest.is_empty())?;

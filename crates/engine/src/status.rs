@@ -132,7 +132,9 @@ impl Engine {
             _ if snapshot.version.is_none() => Some("not built yet".into()),
             _ if schedule.is_rebuild => Some("its definition has changed".into()),
             Some(error) if !failed.is_empty() => Some(format!("failed: {error}")),
-            _ if due.is_empty() => None,
+            _ if due.is_empty() => {
+                blocker(view, schedule, standings).map(|input| format!("held back by {input}"))
+            }
             _ if due.intersect(&state.published).is_empty() => {
                 Some("closed intervals are not published yet".into())
             }

@@ -11,7 +11,7 @@ use arrow::datatypes::{Field, SchemaRef};
 use penstock_decode::{Decoded, Reject};
 use penstock_project::hidden;
 use penstock_store::{Snapshot, instants};
-use penstock_timeline::{Instant, Period, Zone};
+use penstock_timeline::{Instant, Zone};
 
 use crate::{Failures, Loader};
 
@@ -89,10 +89,9 @@ impl<'a> RowMaker<'a> {
             if instant > horizon {
                 failures.entry(row).or_insert_with(|| {
                     format!(
-                        "column `{}`: {} is further in the future than max_future ({})",
+                        "column `{}`: {} is further in the future than `max_future` allows",
                         table.columns[time].member.name,
-                        self.zone.format(instant),
-                        Period::micros(table.max_future)
+                        self.zone.format(instant)
                     )
                 });
             }

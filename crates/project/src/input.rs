@@ -1,7 +1,6 @@
 use std::fmt;
 use std::path::Path;
 
-use penstock_timeline::{MILLISECOND, SECOND};
 use regex::Regex;
 
 /// How a table's input is read.
@@ -80,15 +79,6 @@ impl EpochUnit {
         ("us", EpochUnit::Microseconds),
         ("ns", EpochUnit::Nanoseconds),
     ];
-
-    pub fn nanoseconds(self) -> i64 {
-        match self {
-            EpochUnit::Seconds => 1000 * SECOND,
-            EpochUnit::Milliseconds => 1000 * MILLISECOND,
-            EpochUnit::Microseconds => 1000,
-            EpochUnit::Nanoseconds => 1,
-        }
-    }
 }
 
 /// What to do when a loaded path holds other content.

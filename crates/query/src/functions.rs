@@ -3,6 +3,7 @@
 mod arithmetic;
 mod buckets;
 mod conversion;
+mod shifting;
 mod sum;
 
 use arrow::array::ArrayRef;
@@ -15,6 +16,7 @@ use penstock_timeline::{MILLISECOND, Period, Zone};
 pub(crate) use arithmetic::CheckedArithmetic;
 pub use buckets::bucket_of_call;
 pub use conversion::Conversion;
+pub use shifting::Shifting;
 
 pub(crate) fn register(registry: &mut dyn FunctionRegistry, zone: Zone) -> Result<()> {
     for name in ["date_trunc", "date_bin"] {

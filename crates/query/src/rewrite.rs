@@ -1,23 +1,25 @@
-//! Rewrites that run before and after DataFusion's type coercion. Neither changes an
-//! expression's name, and applying one twice changes nothing.
+//! Rewrites that run before and after DataFusion's type coercion. Applying one twice changes
+//! nothing.
 
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, Result};
+use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, TryCast, cast};
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, TryCast, cast, lit};
 use datafusion::optimizer::{Analyzer, AnalyzerRule};
 
-use crate::functions::{CheckedArithmetic, Conversion};
+use crate::functions::{CheckedArithmetic, Conversion, Shifting};
+use crate::literals;
 
 type Rewrite = fn(Expr, &DFSchema) -> Transformed<Expr>;
 
 pub(crate) fn analyzer_rules() -> Vec<Arc<dyn AnalyzerRule + Send + Sync>> {
     let mut rules = Analyzer::new().rules;
-    rules.insert(0, Arc::new(Rule("compare_as_instants", compare_as_instants)));
+    rules.insert(0, Arc::new(Rule("compare_exactly", compare_exactly)));
     rules.push(Arc::new(Rule("exact_operations", exact_operations)));
     rules
 }
@@ -37,16 +39,21 @@ impl AnalyzerRule for Rule {
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let rewritten = plan.transform_up_with_subqueries(|node| {
             let schema = merge_schema(&node.inputs());
-            node.map_expressions(|expr| apply(self.1, expr, &schema))?
-                .map_data(LogicalPlan::recompute_schema)
+            let names = NamePreserver::new(&node);
+            node.map_expressions(|expr| {
+                let name = names.save(&expr);
+                Ok(apply(self.1, expr, &schema)?.update_data(|expr| name.restore(expr)))
+            })?
+            .map_data(LogicalPlan::recompute_schema)
         });
         Ok(rewritten?.data)
     }
 }
 
-/// Text or a DATE that is compared with a timestamp takes the timestamp's type. Left alone, a
-/// DATE would be midnight in UTC, and text would force the column to nanoseconds.
-pub(crate) fn compare_as_instants(mut expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
+/// Gives a comparison's operands the type that loses nothing. Left alone, a DATE beside a timestamp
+/// would be midnight in UTC, text would force it to nanoseconds, and `19.99` beside a DECIMAL would
+/// make both doubles.
+pub(crate) fn compare_exactly(mut expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
     let operands: Vec<&mut Expr> = match &mut expr {
         Expr::BinaryExpr(it) if it.op.swap().is_some() && !it.op.is_numerical_operators() => {
             vec![&mut it.left, &mut it.right]
@@ -57,13 +64,23 @@ pub(crate) fn compare_as_instants(mut expr: Expr, schema: &DFSchema) -> Transfor
     };
     let types: Vec<Option<DataType>> = operands.iter().map(|it| it.get_type(schema).ok()).collect();
     let instant = types.iter().flatten().find(|it| matches!(it, DataType::Timestamp(_, Some(_))));
+    let has_decimal = types.iter().flatten().any(DataType::is_decimal);
     let mut changed = false;
     for (operand, given) in operands.into_iter().zip(&types) {
-        if let (Some(instant), Some(given)) = (instant, given)
-            && (given.is_string() || *given == DataType::Date32)
-        {
-            *operand = cast(std::mem::take(operand), instant.clone());
-            changed = true;
+        let exact = match (&*operand, given) {
+            (Expr::Literal(ScalarValue::Float64(Some(number)), _), _) if has_decimal => {
+                let digits = number.to_string();
+                literals::decimal_size(&digits).map(|(precision, scale)| {
+                    cast(lit(digits), DataType::Decimal128(precision, scale as i8))
+                })
+            }
+            (_, Some(given)) if given.is_string() || *given == DataType::Date32 => {
+                instant.map(|instant| cast(operand.clone(), instant.clone()))
+            }
+            _ => None,
+        };
+        if let Some(exact) = exact {
+            (*operand, changed) = (exact, true);
         }
     }
     Transformed::new_transformed(expr, changed)
@@ -71,7 +88,6 @@ pub(crate) fn compare_as_instants(mut expr: Expr, schema: &DFSchema) -> Transfor
 
 /// Swaps the casts and operators that can give a wrong value for ones that cannot.
 pub(crate) fn exact_operations(expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
-    let is_integer = |operand: &Expr| operand.get_type(schema).is_ok_and(|it| it.is_integer());
     let replacement = match &expr {
         Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
             let lenient = matches!(expr, Expr::TryCast(_));
@@ -80,10 +96,14 @@ pub(crate) fn exact_operations(expr: Expr, schema: &DFSchema) -> Transformed<Exp
                 .ok()
                 .and_then(|from| Conversion::replacing(value, &from, field.data_type(), lenient))
         }
-        Expr::BinaryExpr(it)
-            if it.op.is_numerical_operators() && is_integer(&it.left) && is_integer(&it.right) =>
-        {
-            CheckedArithmetic::replacing(it)
+        Expr::BinaryExpr(it) if it.op.is_numerical_operators() => {
+            match [&it.left, &it.right].map(|it| it.get_type(schema)) {
+                [Ok(left), Ok(right)] if left.is_integer() && right.is_integer() => {
+                    CheckedArithmetic::replacing(it)
+                }
+                [Ok(left), Ok(right)] => Shifting::replacing(it, [&left, &right]),
+                _ => None,
+            }
         }
         _ => None,
     };

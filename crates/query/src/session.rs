@@ -29,7 +29,7 @@ use tokio::runtime::Handle;
 
 use crate::provider::LAKE_URL;
 use crate::types::{self, Types};
-use crate::{Catalog, StoredTable, conform, errors, functions, rewrite, wildcards};
+use crate::{Catalog, StoredTable, conform, errors, functions, literals, rewrite, wildcards};
 
 const CATALOG: &str = "penstock";
 
@@ -112,6 +112,7 @@ impl Session {
         if !is_query && !only_describes(&statement) {
             return Err(read_only());
         }
+        literals::keep_digits(&mut statement);
         let named = wildcards::hide_columns(&mut statement, catalog);
         let mut state = self.state();
         state.register_catalog_list(self.relations_for(&statement, catalog, &named, site)?);
@@ -211,10 +212,9 @@ impl Session {
     }
 
     pub(crate) fn logical_expression(&self, sql: &ast::Expr, schema: &DFSchema) -> Result<Expr> {
-        self.state.create_logical_expr_from_sql_expr(
-            ast::ExprWithAlias { expr: sql.clone(), alias: None },
-            schema,
-        )
+        let mut sql = ast::ExprWithAlias { expr: sql.clone(), alias: None };
+        literals::keep_digits(&mut sql);
+        self.state.create_logical_expr_from_sql_expr(sql, schema)
     }
 
     /// An expression that runs on its own, with the meaning that it would have in a query.
@@ -228,7 +228,7 @@ impl Session {
             .with_config_options(self.state.config_options().clone())
             .with_query_execution_start_time(self.now());
         let simplifier = ExprSimplifier::new(context.build());
-        let expr = rewrite::apply(rewrite::compare_as_instants, expr, schema)?.data;
+        let expr = rewrite::apply(rewrite::compare_exactly, expr, schema)?.data;
         let expr =
             rewrite::apply(rewrite::exact_operations, simplifier.coerce(expr, schema)?, schema)?
                 .data;

@@ -5,9 +5,10 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
     ExceptSelectItem, Expr, Ident, ObjectName, Select, SelectItem, SelectItemQualifiedWildcardKind,
-    Statement, TableFactor, TableWithJoins, VisitMut, VisitorMut, WildcardAdditionalOptions,
-    visit_expressions,
+    Spanned, Statement, TableFactor, TableWithJoins, VisitMut, VisitorMut,
+    WildcardAdditionalOptions, visit_expressions,
 };
+use datafusion::sql::sqlparser::tokenizer::Span;
 use penstock_project::{Name, hidden, normalize, relations_read};
 
 use crate::Catalog;
@@ -26,7 +27,7 @@ pub(crate) fn hide_columns(statement: &mut Statement, catalog: &Catalog) -> Vec<
     let named: Vec<&str> =
         hidden::ALL.into_iter().filter(|column| names.iter().any(|it| it == column)).collect();
     if !named.is_empty() {
-        let tables = relations_read(statement);
+        let tables = relations_read(statement).iter().map(Spanned::span).collect();
         let _ = statement.visit(&mut Hider { catalog, named: &named, tables });
     }
     named
@@ -35,8 +36,8 @@ pub(crate) fn hide_columns(statement: &mut Statement, catalog: &Catalog) -> Vec<
 struct Hider<'a> {
     catalog: &'a Catalog,
     named: &'a [&'static str],
-    /// The names that mean a relation, as opposed to a common table expression.
-    tables: Vec<ObjectName>,
+    /// Where a name means a relation, as opposed to a common table expression.
+    tables: Vec<Span>,
 }
 
 /// Something in a FROM clause: the name that qualifies it, and the hidden columns that it shows.
@@ -49,7 +50,7 @@ impl Hider<'_> {
         {
             match factor {
                 TableFactor::Table { name, alias, .. } => {
-                    let table = Name::from_sql(name).filter(|_| self.tables.contains(name));
+                    let table = Name::from_sql(name).filter(|_| self.tables.contains(&name.span()));
                     let exposed = table.map(|table| self.catalog.exposed(&table, self.named));
                     let qualifier =
                         alias.as_ref().map_or(name.clone(), |alias| alias.name.clone().into());

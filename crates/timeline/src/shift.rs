@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use chrono::{Datelike, Months};
+use chrono::{Datelike, Months, TimeDelta};
 
 use crate::zone::naive;
 use crate::{
@@ -37,6 +37,18 @@ impl Period {
         days.saturating_mul(DAY).saturating_add(self.micros)
     }
 
+    /// The instant this long after `instant`: months and days on the wall clock, then elapsed time.
+    pub fn after(self, instant: Instant, zone: Zone) -> Option<Instant> {
+        let local = naive(zone.local(CALENDAR.contains(instant).then_some(instant)?));
+        let months = Months::new(self.months.unsigned_abs());
+        let moved = match self.months {
+            0.. => local.checked_add_months(months),
+            _ => local.checked_sub_months(months),
+        };
+        let moved = moved?.checked_add_signed(TimeDelta::try_days(self.days.into())?)?;
+        zone.instant(moved.and_utc().timestamp_micros()).checked_add(self.micros)
+    }
+
     /// The earliest and latest that a range's boundary can be after every instant in the range
     /// has moved by this period. They differ only where calendar arithmetic reorders instants:
     /// at the end of a month and around a clock change.
@@ -50,19 +62,11 @@ impl Period {
         if self.months == 0 && self.days == 0 {
             return (boundary + self.micros, boundary + self.micros);
         }
-        let local = naive(zone.local(boundary));
-        let months = Months::new(self.months.unsigned_abs());
-        let moved = match self.months {
-            0.. => local.checked_add_months(months),
-            _ => local.checked_sub_months(months),
-        };
-        let Some(moved) = moved else { return (BEGINNING, END) };
-        let rest = Period { months: 0, ..self }.nominal();
-        let target = (moved.and_utc().timestamp_micros().saturating_add(rest))
-            .clamp(2 * CALENDAR.start, 2 * CALENDAR.end);
+        let Some(target) = self.after(boundary, zone) else { return (BEGINNING, END) };
+        let is_only_months = self.days == 0 && self.micros == 0;
         let month_end_slack = match self.months {
             0 => 0,
-            _ if local.day() < 27 && rest == 0 => 0,
+            _ if is_only_months && naive(zone.local(boundary)).day() < 27 => 0,
             _ => 4 * DAY,
         };
         let reach = DAY.saturating_add(self.micros.abs()).min(CALENDAR.end);
@@ -71,8 +75,7 @@ impl Period {
             offsets.iter().max().unwrap_or(&0) - offsets.iter().min().unwrap_or(&0)
         };
         let slack = month_end_slack + spread(boundary) + spread(target);
-        let instant = zone.instant(target);
-        (instant - slack, instant + slack)
+        (target - slack, target + slack)
     }
 }
 

@@ -97,7 +97,8 @@ impl Schedule {
         Schedule { is_rebuild, state, open, blocked, due, occupied }
     }
 
-    /// The view as an input. With `is_forecast`, what is due counts as about to be refreshed.
+    /// The view as an input. With `is_forecast`, what is due counts as about to be refreshed,
+    /// unless it failed last time.
     pub fn standing(&self, snapshot: &Snapshot, is_forecast: bool) -> Standing {
         let coming = if is_forecast { self.due.clone() } else { RangeSet::default() };
         let stored = snapshot.extent(&snapshot.files);
@@ -106,7 +107,7 @@ impl Schedule {
             blocked: self
                 .open
                 .union(&self.state.current)
-                .union(&coming)
+                .union(&coming.subtract(&self.state.failed))
                 .complement()
                 .union(&self.blocked),
             pending: coming.intersect(&self.occupied.union(&stored)),

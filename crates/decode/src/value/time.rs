@@ -1,18 +1,21 @@
+use std::sync::LazyLock;
+
 use chrono::NaiveDate;
-use chrono::format::{Item, Parsed, StrftimeItems};
+use chrono::format::{Fixed, Item, Parsed, StrftimeItems};
 use penstock_project::EpochUnit;
 use penstock_timeline::{CALENDAR, DAY, HOUR, Instant, MINUTE, SECOND, Zone};
 
 use super::number;
 use crate::Target;
 
-/// Unambiguous spellings other than ISO 8601. The first is nginx's.
-const OTHER_FORMATS: [&str; 14] = [
-    "%d/%b/%Y:%H:%M:%S%.f %z",
+const MONTHS: [&[u8]; 12] = [
+    b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec",
+];
+
+/// Unambiguous spellings other than ISO 8601, RFC 2822 and that of access logs.
+const OTHER_FORMATS: [&str; 11] = [
     "%Y%m%dT%H%M%S%.f%#z",
     "%Y%m%dT%H%M%S%.f",
-    "%a, %d %b %Y %H:%M:%S %z",
-    "%a, %d %b %Y %H:%M:%S GMT",
     "%Y-%m-%d %I:%M:%S %p",
     "%Y-%m-%d %H:%M:%S%.f",
     "%Y-%m-%d %H:%M",
@@ -38,12 +41,14 @@ pub(crate) struct TimeParser {
     epoch: Option<EpochUnit>,
     format: Option<Vec<Item<'static>>>,
     last_date: ([u8; 10], i64),
-    last_spelled: (Vec<u8>, Option<Reading>),
     /// A wall-clock minute, and the zone's offset in it.
     last_offset: (i64, i64),
 }
 
+/// Continues a sentence about the value.
 type Problem = &'static str;
+
+const OUT_OF_RANGE: Problem = "is outside the years 1 to 9999";
 
 impl TimeParser {
     pub fn new(target: &Target) -> Self {
@@ -53,7 +58,6 @@ impl TimeParser {
             epoch: target.options.epoch,
             format: format.and_then(|format| StrftimeItems::new(format).parse_to_owned().ok()),
             last_date: (*b"1970-01-01", 0),
-            last_spelled: (Vec::new(), None),
             last_offset: (i64::MIN, 0),
         }
     }
@@ -62,13 +66,13 @@ impl TimeParser {
     pub fn instant(&mut self, text: &[u8]) -> Result<Instant, Problem> {
         let reading = self.reading(text)?;
         let instant = self.resolve(reading);
-        if CALENDAR.contains(instant) { Ok(instant) } else { Err("is outside the years 1 to 9999") }
+        if CALENDAR.contains(instant) { Ok(instant) } else { Err(OUT_OF_RANGE) }
     }
 
     /// Days since 1970.
     pub fn date(&mut self, text: &[u8]) -> Result<i32, Problem> {
         match self.reading(text)?.local {
-            local if !CALENDAR.contains(local) => Err("is outside the years 1 to 9999"),
+            local if !CALENDAR.contains(local) => Err(OUT_OF_RANGE),
             local if local % DAY == 0 => Ok((local / DAY) as i32),
             _ => Err("has a time of day, which a DATE would lose"),
         }
@@ -87,37 +91,52 @@ impl TimeParser {
     }
 
     #[inline]
-    pub fn reading(&mut self, text: &[u8]) -> Result<Reading, Problem> {
-        match self.format.is_none().then(|| self.iso(text)) {
-            Some(Some(reading)) => Ok(reading),
-            _ => self.not_iso(text),
+    fn reading(&mut self, text: &[u8]) -> Result<Reading, Problem> {
+        let by_format = self.format.as_ref().and_then(|items| spelled(text, items));
+        match by_format.or_else(|| self.iso(text)) {
+            Some(reading) => Ok(reading),
+            None => self.not_iso(text),
         }
     }
 
     fn not_iso(&mut self, text: &[u8]) -> Result<Reading, Problem> {
-        if let (last, Some(reading)) = &self.last_spelled
-            && last == text
-        {
-            return Ok(*reading);
+        if let Some(reading) = self.access_log(text) {
+            return Ok(reading);
         }
-        let by_format = self.format.as_ref().and_then(|items| spelled(text, items.iter()));
-        let reading = match by_format.or_else(|| self.iso(text)) {
-            Some(reading) => reading,
-            None => match number::truncated(text, 9) {
-                Ok((billionths, _)) => return self.epoch(billionths),
-                Err(_) => self.other_format(text)?,
+        match number::integer_prefix(text) {
+            Some((whole, length)) if length == text.len() => self.epoch(whole, 0),
+            _ => match number::truncated(text, 6) {
+                Ok((millionths, _)) => {
+                    let whole = i64::try_from(millionths.div_euclid(1_000_000));
+                    self.epoch(
+                        whole.map_err(|_| OUT_OF_RANGE)?,
+                        millionths.rem_euclid(1_000_000) as i64,
+                    )
+                }
+                Err(_) => self.other_format(text),
             },
+        }
+    }
+
+    /// `01/Mar/2024:12:00:00 +0000`
+    fn access_log(&mut self, text: &[u8]) -> Option<Reading> {
+        let &[d1, d2, b'/', m1, m2, m3, b'/', y1, y2, y3, y4, b':', ref rest @ ..] = text else {
+            return None;
         };
-        text.clone_into(&mut self.last_spelled.0);
-        self.last_spelled.1 = Some(reading);
-        Ok(reading)
+        let month = month_number(&[m1, m2, m3])? as u8;
+        self.at_time(
+            [y1, y2, y3, y4, b'-', b'0' + month / 10, b'0' + month % 10, b'-', d1, d2],
+            rest,
+        )
     }
 
     fn other_format(&self, text: &[u8]) -> Result<Reading, Problem> {
         // `%Y` would also take the 03 of 03-04-24 for a year.
         let has_full_year = |reading: &Reading| reading.local > -354_285 * DAY;
-        let mut readings =
-            OTHER_FORMATS.iter().filter_map(|it| spelled(text, StrftimeItems::new(it)));
+        static FORMATS: LazyLock<[Vec<Item>; 11]> =
+            LazyLock::new(|| OTHER_FORMATS.map(|it| StrftimeItems::new(it).collect()));
+        let formats = FORMATS.iter().map(Vec::as_slice).chain([&[Item::Fixed(Fixed::RFC2822)][..]]);
+        let mut readings = formats.filter_map(|items| spelled(text, items));
         readings.find(has_full_year).ok_or(match number::digits(text) {
             _ if self.format.is_some() => "does not match `time_format`",
             ([_] | [_, _], [b'/' | b'.' | b'-', b'0'..=b'9', ..]) => {
@@ -127,8 +146,8 @@ impl TimeParser {
         })
     }
 
-    fn epoch(&self, billionths: i128) -> Result<Reading, Problem> {
-        let unit = match (self.epoch, billionths.unsigned_abs() / 1_000_000_000) {
+    fn epoch(&self, whole: i64, millionths: i64) -> Result<Reading, Problem> {
+        let unit = match (self.epoch, whole.unsigned_abs()) {
             (Some(unit), _) => unit,
             (None, ..100_000_000) => {
                 return Err(
@@ -140,37 +159,57 @@ impl TimeParser {
             (None, ..100_000_000_000_000_000) => EpochUnit::Microseconds,
             (None, _) => EpochUnit::Nanoseconds,
         };
-        let micros = billionths.div_euclid((1_000_000_000_000 / unit.nanoseconds()).into());
-        let local = i64::try_from(micros).map_err(|_| "is outside the years 1 to 9999")?;
+        let local = match unit {
+            EpochUnit::Seconds => whole.saturating_mul(SECOND).saturating_add(millionths),
+            EpochUnit::Milliseconds => whole.saturating_mul(1000).saturating_add(millionths / 1000),
+            EpochUnit::Microseconds => whole,
+            EpochUnit::Nanoseconds => whole.div_euclid(1000),
+        };
         Ok(Reading { local, offset: Some(0) })
     }
 
     /// `2024-03-01`, then optionally a time, then optionally an offset.
     #[inline]
     pub fn iso(&mut self, text: &[u8]) -> Option<Reading> {
-        let (date, rest) = text.split_first_chunk::<10>()?;
-        if *date != self.last_date.0 {
-            let [y1, y2, y3, y4, dash @ (b'-' | b'/'), m1, m2, again, d1, d2] = *date else {
+        match text.split_first_chunk()? {
+            (date, []) => Some(Reading { local: self.midnight(*date)?, offset: None }),
+            (date, [b'T' | b' ' | b't', time @ ..]) => self.at_time(*date, time),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn at_time(&mut self, date: [u8; 10], text: &[u8]) -> Option<Reading> {
+        let (time, rest) = time_of_day(text)?;
+        let offset = match rest {
+            [b'Z' | b'z'] => Some(0),
+            [] => None,
+            _ => Some(offset(rest.trim_ascii_start())?),
+        };
+        Some(Reading { local: self.midnight(date)? + time, offset })
+    }
+
+    #[inline(always)]
+    fn midnight(&mut self, date: [u8; 10]) -> Option<i64> {
+        if date != self.last_date.0 {
+            let [y1, y2, y3, y4, dash @ (b'-' | b'/'), m1, m2, again, d1, d2] = date else {
                 return None;
             };
             let year = pair(y1, y2)? * 100 + pair(y3, y4)?;
             let day =
                 NaiveDate::from_ymd_opt(year as i32, pair(m1, m2)? as u32, pair(d1, d2)? as u32);
             let days = day.filter(|_| again == dash)?.to_epoch_days();
-            self.last_date = (*date, i64::from(days) * DAY);
+            self.last_date = (date, i64::from(days) * DAY);
         }
-        let (time, rest) = match rest {
-            [] => (0, rest),
-            [b'T' | b' ' | b't', rest @ ..] => time_of_day(rest)?,
-            _ => return None,
-        };
-        let offset = match rest {
-            [b'Z' | b'z'] => Some(0),
-            [] => None,
-            _ => Some(offset(rest.trim_ascii_start())?),
-        };
-        Some(Reading { local: self.last_date.1 + time, offset })
+        Some(self.last_date.1)
     }
+}
+
+/// 1 for `Jan`.
+#[inline]
+pub(crate) fn month_number(name: &[u8]) -> Option<u32> {
+    let name: [u8; 3] = name.try_into().ok()?;
+    Some(MONTHS.iter().position(|month| *month == name)? as u32 + 1)
 }
 
 #[inline(always)]
@@ -216,12 +255,9 @@ fn offset(text: &[u8]) -> Option<i64> {
     }
 }
 
-fn spelled<'a>(
-    text: &[u8],
-    format: impl Iterator<Item = impl std::borrow::Borrow<Item<'a>>>,
-) -> Option<Reading> {
+fn spelled(text: &[u8], format: &[Item]) -> Option<Reading> {
     let mut parsed = Parsed::new();
-    chrono::format::parse(&mut parsed, str::from_utf8(text).ok()?, format).ok()?;
+    chrono::format::parse(&mut parsed, str::from_utf8(text).ok()?, format.iter()).ok()?;
     let from_epoch = parsed.timestamp().map(|_| 0);
     if from_epoch.is_none() {
         if parsed.hour_mod_12().is_none() {

@@ -3,10 +3,12 @@
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::{DFSchema, JoinType};
 use datafusion::logical_expr::{
-    Cast, Distinct, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, Unnest,
+    BinaryExpr, Cast, Distinct, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, Unnest,
 };
-use penstock_query::{Conversion, Session, StoredTable, bucket_of_call, period_of, zone_of};
-use penstock_timeline::{Bucket, Step};
+use penstock_query::{
+    Conversion, Session, Shifting, StoredTable, bucket_of_call, period_of, zone_of,
+};
+use penstock_timeline::{Bucket, Period, Step};
 
 pub(crate) struct Lineage<'a>(pub &'a Session);
 
@@ -74,20 +76,20 @@ impl Lineage<'_> {
                 let bucket = bucket_of_call(call.name(), &constant(size)?, origin.as_ref(), zone)?;
                 Some((time, Some(Step::Bucket(bucket))))
             }
-            Expr::BinaryExpr(sum) => {
-                let (time, back) = match sum.op {
-                    Operator::Plus if !sum.left.any_column_refs() => {
-                        (&sum.right, period_of(&constant(&sum.left)?)?.negated())
-                    }
-                    Operator::Plus => (&sum.left, period_of(&constant(&sum.right)?)?.negated()),
-                    Operator::Minus => (&sum.left, period_of(&constant(&sum.right)?)?),
-                    _ => return None,
-                };
-                let zone = match time.get_type(schema).ok()? {
-                    DataType::Date32 if back.micros == 0 => project_zone,
-                    other => zone_of(&other)?,
-                };
-                Some((time, Some(Step::Shift(back, zone))))
+            Expr::ScalarFunction(call) => {
+                let shifting = call.func.inner().downcast_ref::<Shifting>()?;
+                let zone = zone_of(&call.args[0].get_type(schema).ok()?)?;
+                let back = undoing(period_of(&constant(&call.args[1])?)?, shifting.subtracts);
+                Some((&call.args[0], Some(Step::Shift(back, zone))))
+            }
+            Expr::BinaryExpr(BinaryExpr {
+                left: date,
+                op: op @ (Operator::Plus | Operator::Minus),
+                right,
+            }) => {
+                let period = period_of(&constant(right)?).filter(|period| period.micros == 0)?;
+                let back = Step::Shift(undoing(period, *op == Operator::Minus), project_zone);
+                (date.get_type(schema).ok()? == DataType::Date32).then_some((date, Some(back)))
             }
             _ => None,
         }
@@ -169,6 +171,10 @@ impl Lineage<'_> {
         });
         buckets.chain(deeper).min_by_key(|bucket| -bucket.nominal_width())
     }
+}
+
+fn undoing(period: Period, was_subtracted: bool) -> Period {
+    if was_subtracted { period } else { period.negated() }
 }
 
 /// The position of `expr`, if it is a column that holds times.

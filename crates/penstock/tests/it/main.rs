@@ -1,0 +1,8 @@
+//! Every test that needs DataFusion, in one binary, so that it is linked once.
+
+mod cli;
+mod crashes;
+mod from_scratch;
+mod large;
+mod project;
+mod slt;
