@@ -111,7 +111,7 @@ impl Column {
         let integer = |bits: u32| {
             Values::Integer(Vec::new(), i64::MIN >> (64 - bits)..=i64::MAX >> (64 - bits))
         };
-        let times = || Box::new(TimeParser::new(target));
+        let times = || Box::new(TimeParser::new(target.zone, &target.options));
         let values = match kind {
             ColumnType::Boolean => Values::Boolean(Vec::new()),
             ColumnType::TinyInt => integer(8),

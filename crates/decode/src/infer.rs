@@ -112,7 +112,7 @@ fn sniff(head: &[u8], target: &mut Target) -> Result<Format, Error> {
 
 fn sample(paths: &[&Path], target: &mut Target) -> Result<Vec<Member>, Error> {
     let (mut row, mut buffer) = (Object::default(), Vec::new());
-    let mut times = TimeParser::new(target);
+    let mut times = TimeParser::new(target.zone, &target.options);
     let share = (SAMPLE_BYTES / paths.len() as u64).max(1);
     for path in paths.iter().take(1000) {
         let layout = Arc::new(Layout::of_file(path, target)?);

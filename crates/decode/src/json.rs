@@ -131,8 +131,7 @@ fn read_scalar(cursor: &mut Cursor, column: &mut Column, row: usize) -> Outcome 
             }
         }
         Values::Float { values, largest } if first.is_ascii_digit() || first == b'-' => {
-            if let Ok((value, length)) =
-                fast_float2::parse_partial::<f64, _>(&cursor.bytes[cursor.at..])
+            if let Some((value, length)) = number::float_prefix(&cursor.bytes[cursor.at..])
                 && value.abs() <= *largest
             {
                 values.push(value);

@@ -28,6 +28,11 @@ impl Layout {
         let (head, options) = (&head(path)?, &target.options);
         let format = options.format.or_else(|| Format::from_path(path));
         let format = format.or_else(|| self_describing(head)).unwrap_or(Format::Csv);
+        if format.is_log() && ends_lines_with_returns(head) {
+            return Err(Error::Unreadable(
+                "its lines end in carriage returns; convert them to newlines".into(),
+            ));
+        }
         let no_pattern = || Error::Unreadable("the regex format needs a `pattern`".into());
         Ok(match format {
             Format::Json => Layout::Json(Framing::detect(head)),
@@ -62,6 +67,10 @@ pub(crate) fn head(path: &Path) -> Result<Vec<u8>, Error> {
     let mut head = Vec::new();
     open_text(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
     Ok(head)
+}
+
+pub(crate) fn ends_lines_with_returns(head: &[u8]) -> bool {
+    !head.contains(&b'\n') && head.trim_ascii_end().contains(&b'\r')
 }
 
 /// The format that a file's first bytes prove it to have.

@@ -32,6 +32,7 @@ pub use infer::{infer, infer_time};
 pub use layout::Layout;
 pub use source::{Piece, Source};
 pub use text::open_text;
+pub use value::time::TimeParser;
 
 /// The longest record. A longer one fails its file, as it is no line-based input at all.
 pub const MAX_RECORD_BYTES: usize = 64 << 20;

@@ -56,7 +56,7 @@ impl SyslogReader {
         let latest_year = DateTime::from_timestamp_micros(target.zone.local(latest));
         SyslogReader {
             slots,
-            times: TimeParser::new(target),
+            times: TimeParser::new(target.zone, &target.options),
             year: target.options.year,
             latest,
             latest_year: latest_year.unwrap_or_default().year(),

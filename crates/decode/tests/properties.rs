@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray};
-use arrow::datatypes::Int64Type;
-use penstock_decode::{Decoder, Layout, Reject, Source, Target};
+use arrow::datatypes::{Float64Type, Int64Type};
+use penstock_decode::{Decoded, Decoder, Error, Layout, Reject, Source, Target};
 use penstock_project::{Definitions, SourceFile};
 use penstock_timeline::Zone;
 use rand::prelude::*;
@@ -12,12 +12,8 @@ use serde_json::{Value, json};
 
 type Row = (Option<i64>, Option<String>);
 
-/// The first two columns of each row, and the rejects.
-fn decode(
-    options: &str,
-    content: &[u8],
-) -> Result<(Vec<Row>, Vec<Reject>), penstock_decode::Error> {
-    let columns = "n BIGINT, s TEXT, o STRUCT<a ARRAY<DOUBLE>, t TIMESTAMP>, d DECIMAL(9, 2), ts TIMESTAMP, j JSON";
+fn decode_with(options: &str, content: &[u8], mut visit: impl FnMut(Decoded)) -> Result<(), Error> {
+    let columns = "n BIGINT, s TEXT, o STRUCT<a ARRAY<DOUBLE>, t TIMESTAMP>, d DECIMAL(9, 2), ts TIMESTAMP, j JSON, f DOUBLE";
     let sql = SourceFile::new("test.sql", format!("CREATE TABLE t ({columns}) WITH ({options})"));
     let target = Target::of(&Definitions::parse(&[sql]).unwrap().tables[0], Zone::UTC);
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -25,9 +21,17 @@ fn decode(
     let layout = Arc::new(Layout::of_file(file.path(), &target)?);
     let (mut source, mut decoder) =
         (Source::open(file.path(), &layout)?, Decoder::new(&target, &layout, 0));
-    let (mut rows, mut rejects, mut buffer) = (Vec::new(), Vec::new(), Vec::new());
+    let mut buffer = Vec::new();
     while let Some(piece) = source.next(&mut buffer)? {
-        let decoded = decoder.decode(&piece, &buffer)?;
+        visit(decoder.decode(&piece, &buffer)?);
+    }
+    Ok(())
+}
+
+/// The first two columns of each row, and the rejects.
+fn decode(options: &str, content: &[u8]) -> Result<(Vec<Row>, Vec<Reject>), Error> {
+    let (mut rows, mut rejects) = (Vec::new(), Vec::new());
+    decode_with(options, content, |decoded| {
         assert!(decoded.columns.iter().all(|column| column.len() == decoded.rows()));
         for extra in decoded.extra.as_string::<i32>().iter().flatten() {
             assert!(serde_json::from_str::<serde::de::IgnoredAny>(extra).is_ok(), "{extra}");
@@ -35,7 +39,7 @@ fn decode(
         let texts = decoded.columns[1].as_string::<i32>().iter().map(|text| text.map(String::from));
         rows.extend(decoded.columns[0].as_primitive::<Int64Type>().iter().zip(texts));
         rejects.extend(decoded.into_rejects());
-    }
+    })?;
     Ok((rows, rejects))
 }
 
@@ -169,7 +173,7 @@ fn every_damaged_line_is_a_row_or_a_reject() {
             "format = 'json'",
             r#"{"n":12,"o":{"a":[1.5,2e3],"t":"2024-03-01T12:00:00.5+01:00","u":[{}]},"d":"1.25","j":[{"k":"\u00e9"}]}"#,
         ),
-        ("format = 'csv', header = false", r#"12,x,,1.25,1709294400,[1]"#),
+        ("format = 'csv', header = false", r#"12,x,,1.25,1709294400,[1],2.5"#),
         (
             r#"log_format = '$n [$ts] "$request" "$s" $d'"#,
             r#"12 [01/Mar/2024:12:00:00 +0000] "GET / HTTP/1.1" "a\x22\"b" 1.25"#,
@@ -188,6 +192,26 @@ fn every_damaged_line_is_a_row_or_a_reject() {
         assert_eq!(rows.len() + rejects.len(), lines.len(), "{options}");
         assert!(rows.len() > 5000 && rejects.len() > 1000, "{options}");
     }
+}
+
+#[test]
+fn doubles_are_rounded_as_the_standard_library_rounds_them() {
+    let random = &mut StdRng::seed_from_u64(6);
+    let mut digits = |most| {
+        (0..random.random_range(1..most))
+            .map(|_| char::from(random.random_range(b'0'..=b'9')))
+            .collect::<String>()
+    };
+    let numbers: Vec<String> = (0..20_000)
+        .map(|nth| format!("{}.{}{}", digits(10), digits(10), ["", "", "e-7"][nth % 3]))
+        .collect();
+    let content: String = numbers.iter().map(|number| format!("{{\"f\":{number}}}\n")).collect();
+    let mut doubles = Vec::new();
+    decode_with("format = 'json'", content.as_bytes(), |decoded| {
+        doubles.extend_from_slice(decoded.columns[6].as_primitive::<Float64Type>().values());
+    })
+    .unwrap();
+    assert!(doubles == numbers.iter().map(|number| number.parse().unwrap()).collect::<Vec<f64>>());
 }
 
 #[test]

@@ -8,10 +8,9 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
-use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Span as SqlSpan, Token, Tokenizer};
 use penstock_ingest::{RejectNote, specs};
-use penstock_project::{Name, Site, SourceFile};
+use penstock_project::{Name, Site, SourceFile, SqlDialect};
 use penstock_query::{
     Catalog, Effort, FileRejects, FileTable, Rows, StoredTable, is_out_of_memory, message,
 };
@@ -28,7 +27,7 @@ pub struct Statement {
 impl Statement {
     /// Whether `sql` ends with a semicolon that is not in a string or a comment.
     pub fn is_finished(sql: &str) -> bool {
-        let tokens = Tokenizer::new(&GenericDialect, sql).tokenize().unwrap_or_default();
+        let tokens = Tokenizer::new(&SqlDialect, sql).tokenize().unwrap_or_default();
         tokens.iter().rfind(|token| !matches!(token, Token::Whitespace(_)))
             == Some(&Token::SemiColon)
     }

@@ -64,6 +64,23 @@ pub(crate) fn whole(path: &Path) -> io::Result<(Digest, Digest)> {
     Ok((head, hasher.digest()))
 }
 
+/// Whether all that can be read from `copy`, which may be unfinished, is the start of `original`.
+pub(crate) fn is_start_of(copy: &Path, original: &Path) -> io::Result<bool> {
+    let (mut copy, mut original) = (open_text(copy)?, open_text(original)?);
+    let (mut copied, mut expected) = (vec![0; HEAD_BYTES], vec![0; HEAD_BYTES]);
+    loop {
+        let length = match copy.read(&mut copied) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => 0,
+            length => length?,
+        };
+        let is_equal = original.read_exact(&mut expected[..length]).is_ok()
+            && copied[..length] == expected[..length];
+        if length == 0 || !is_equal {
+            return Ok(is_equal);
+        }
+    }
+}
+
 /// A file that starts with loaded content, open just after that content's finished records.
 pub(crate) struct Continuation {
     pub rest: Box<dyn Read + Send>,

@@ -64,24 +64,11 @@ pub(crate) fn plan(
         matcher.follow_rotated()?;
     }
     let unknown = matcher.match_by_content(unknown)?;
+    let unknown = matcher.without_rotating_copies(unknown)?;
     matcher.search_siblings(&unknown)?;
     unknown.into_iter().try_for_each(|input| matcher.take_as_new(input))?;
 
-    let Matcher { entries, whereabouts, mut plan, .. } = matcher;
-    for (entry, whereabouts) in entries.into_iter().zip(whereabouts) {
-        match whereabouts {
-            Whereabouts::Superseded => {}
-            Whereabouts::Displaced if is_log(loader) || selection != Selection::Pattern => {
-                plan.files.push(LoadedFile { path: None, ..entry });
-            }
-            // Its path is kept so that a corrected file put there later is not taken for new events.
-            Whereabouts::Displaced => {
-                plan.files.push(LoadedFile { stamp: Stamp::default(), ..entry })
-            }
-            _ => plan.files.push(entry),
-        }
-    }
-    Ok(plan)
+    Ok(matcher.conclude())
 }
 
 fn is_log(loader: &Loader) -> bool {
@@ -110,11 +97,13 @@ impl Matcher<'_> {
             }
             input::wait_out_tick(&input.stamp);
             let known = by_path.get(&input.name).filter(|_| !input.is_transient);
-            let holds = known.map(|&at| self.examine(at, &input)).transpose()?;
-            if holds != Some(true)
-                && !content::head(&input.path).with_context(|| input.name.clone())?.is_empty()
-            {
+            if known.map(|&at| self.examine(at, &input)).transpose()? == Some(true) {
+                continue;
+            }
+            if !content::head(&input.path).with_context(|| input.name.clone())?.is_empty() {
                 unknown.push(input);
+            } else if let Some(&at) = known.filter(|_| self.replaces()) {
+                self.drop_rows(at);
             }
         }
         Ok(unknown)
@@ -146,7 +135,10 @@ impl Matcher<'_> {
             return Ok(inputs);
         }
         let mut by_head: HashMap<Digest, Vec<usize>> = HashMap::new();
-        for (at, entry) in self.entries.iter().enumerate() {
+        // A header alone is what any number of files start with.
+        for (at, entry) in
+            self.entries.iter().enumerate().filter(|(_, it)| it.records > 0 || it.tail.is_some())
+        {
             by_head.entry(entry.head.clone()).or_default().push(at);
         }
         let lengths: BTreeSet<u64> = by_head.keys().map(|head| head.length).collect();
@@ -165,42 +157,68 @@ impl Matcher<'_> {
     }
 
     fn match_candidates(&mut self, input: &Input, candidates: &[usize]) -> Result<bool> {
-        let is_forced = self.selection == Selection::Named(Some(OnChange::Append));
         let mut original = None;
         for &at in candidates {
             let Some(continuation) = self.continuation(at, input)? else { continue };
-            if self.is_in_place(at)? {
-                original = original.or(Some((at, continuation)));
-            } else if !(is_forced && input.is_transient) {
+            if !input.is_transient && !self.is_in_place(at)? {
                 self.adopt(at, input, Some(continuation));
                 return Ok(true);
             }
+            original = original.or(Some((at, continuation)));
         }
-        let Some((at, continuation)) = original else { return Ok(false) };
-        let original_path = self.entries[at].path.as_deref().map(rotation::without_compression);
-        let is_being_compressed = original_path == Some(rotation::without_compression(&input.name));
-        if is_being_compressed || self.selection != Selection::Pattern && !is_forced {
-            let has_more = continuation.has_grown && !is_being_compressed;
-            self.note_skipped(at, input, has_more);
-            if has_more {
-                // A second entry with the same loads: the copy's rows include the original's.
-                self.resume(self.entries[at].clone(), input, continuation);
+        let skips_copies = !matches!(
+            self.selection,
+            Selection::Pattern | Selection::Named(Some(OnChange::Append))
+        );
+        let Some((at, continuation)) = original.filter(|_| skips_copies) else { return Ok(false) };
+        self.claimed.insert(input.name.clone());
+        self.note_skipped(at, input, continuation.has_grown);
+        if continuation.has_grown {
+            // The rest is the copy's own: it gets an entry, and a load, beside the original's.
+            let entry =
+                LoadedFile { source: input.name.clone(), load: 0, ..self.entries[at].clone() };
+            self.resume(entry, input, continuation);
+        }
+        Ok(true)
+    }
+
+    /// Rotation may copy or compress a file before it empties or deletes it. Such a copy is left
+    /// for later, when its content is nowhere else.
+    fn without_rotating_copies(&mut self, inputs: Vec<Input>) -> Result<Vec<Input>> {
+        let names: HashSet<String> = inputs.iter().map(|input| input.name.clone()).collect();
+        let mut kept = Vec::new();
+        'inputs: for input in inputs {
+            for original in rotation::originals(&input.name)
+                .filter(|it| names.contains(*it) || self.claimed.contains(*it))
+            {
+                if content::is_start_of(&input.path, &self.loader.folder.root.join(original))? {
+                    let (file, loaded_as) = (input.name.clone(), original.into());
+                    self.plan.skipped.push(Skipped { file, loaded_as, partly: false });
+                    continue 'inputs;
+                }
             }
-            return Ok(true);
+            kept.push(input);
         }
-        Ok(false)
+        Ok(kept)
+    }
+
+    fn replaces(&self) -> bool {
+        self.loader.on_change(self.selection) == Some(OnChange::Replace)
     }
 
     /// Finishes displaced content that rotation has moved out of the pattern's sight.
     fn search_siblings(&mut self, unknown: &[Input]) -> Result<()> {
-        if self.loader.on_change(self.selection) == Some(OnChange::Replace) {
+        if self.replaces() {
             return Ok(());
         }
         for at in 0..self.entries.len() {
             if self.whereabouts[at] != Whereabouts::Displaced {
                 continue;
             }
-            for path in rotation::siblings(&self.loader.folder.root.join(&self.entries[at].source))
+            // A log is never corrected, so the file that it was is worth a look under any name.
+            let inode = is_log(self.loader).then_some(self.entries[at].stamp.inode);
+            for path in
+                rotation::siblings(&self.loader.folder.root.join(&self.entries[at].source), inode)
             {
                 let is_free = |it: &Input| {
                     !self.claimed.contains(&it.name)
@@ -241,15 +259,30 @@ impl Matcher<'_> {
         Ok(())
     }
 
-    /// Takes out an entry's rows, and forgets every entry that stands for them.
     fn drop_rows(&mut self, at: usize) {
-        let load = self.entries[at].load;
-        for (entry, whereabouts) in
-            self.entries.iter().zip(&mut self.whereabouts).filter(|(it, _)| it.load == load)
-        {
-            self.plan.dropped.extend(entry.loads());
-            *whereabouts = Whereabouts::Superseded;
+        self.plan.dropped.extend(self.entries[at].loads());
+        self.whereabouts[at] = Whereabouts::Superseded;
+    }
+
+    /// Settles the entries whose content was not found anywhere.
+    fn conclude(mut self) -> Plan {
+        for at in 0..self.entries.len() {
+            if self.whereabouts[at] == Whereabouts::Displaced {
+                let (replaces, entry) = (self.replaces(), &mut self.entries[at]);
+                match entry.path.as_ref().filter(|path| self.claimed.contains(*path)) {
+                    Some(path) if replaces && *path == entry.source => self.drop_rows(at),
+                    // Its path is kept, so that a corrected file put there is not taken for new events.
+                    None if !is_log(self.loader) => entry.stamp = Stamp::default(),
+                    _ => entry.path = None,
+                }
+            }
         }
+        let kept = self
+            .entries
+            .into_iter()
+            .zip(self.whereabouts)
+            .filter(|(_, it)| *it != Whereabouts::Superseded);
+        Plan { files: kept.map(|(entry, _)| entry).collect(), ..self.plan }
     }
 
     fn continuation(&self, at: usize, input: &Input) -> Result<Option<Continuation>> {
@@ -288,8 +321,7 @@ impl Matcher<'_> {
         let grown = continuation.filter(|continuation| continuation.has_grown);
         self.note_skipped(at, input, grown.is_some());
         let entry = &mut self.entries[at];
-        (entry.path, entry.stamp) =
-            ((!input.is_transient).then(|| input.name.clone()), input.stamp);
+        (entry.path, entry.stamp) = (Some(input.name.clone()), input.stamp);
         self.whereabouts[at] =
             if grown.is_some() { Whereabouts::Superseded } else { Whereabouts::Found };
         if let Some(continuation) = grown {

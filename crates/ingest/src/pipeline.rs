@@ -19,6 +19,7 @@ const REJECTS_BEFORE_EARLY_STOP: u64 = 100_000;
 /// A file to load: whole, or from where an earlier load of its content ended.
 pub(crate) struct Task {
     pub input: Input,
+    /// With a `load` of 0, the rest gets a load of its own.
     pub earlier: Option<LoadedFile>,
     pub open: Option<Continuation>,
 }
@@ -167,11 +168,11 @@ impl Reading {
     }
 
     fn check_rejects(&self, loader: &Loader, at_least: u64) -> Result<()> {
+        // An unfinished last record may be one that is still being written.
         let Tally { body, tail, notes } = &*lock(&self.tally);
-        let records = self.earlier.records + body.records + tail.records;
-        let new_rejects = body.rejected + tail.rejected;
-        let (rejected, limit) = (self.earlier.rejected + new_rejects, loader.table.max_rejected);
-        if new_rejects > at_least && limit.is_exceeded(rejected, records) {
+        let records = self.earlier.records + body.records + tail.records - tail.rejected;
+        let (rejected, limit) = (self.earlier.rejected + body.rejected, loader.table.max_rejected);
+        if body.rejected > at_least && limit.is_exceeded(rejected, records) {
             let notes: String = notes.iter().map(|note| format!("\n  {note}")).collect();
             bail!(
                 "{rejected} of the {records} records read from {} were rejected, which is over \
@@ -253,7 +254,8 @@ impl Feed<'_> {
                     .context("it changed while being loaded; try again")??;
                 let chunker =
                     Chunker::new(open.rest, layout.clone(), entry.body.length, entry.lines);
-                (entry, Source::Text(chunker), open.hasher)
+                let load = if entry.load == 0 { fresh.load } else { entry.load };
+                (LoadedFile { load, ..entry }, Source::Text(chunker), open.hasher)
             }
         };
         (entry.path, entry.stamp, entry.tail) =

@@ -28,10 +28,15 @@ pub fn answer(engine: &Engine, sql: &str, output: Output) -> Result<()> {
 }
 
 pub fn interact(engine: &Engine, output: Output) -> Result<()> {
-    let (mut editor, mut sql) = (DefaultEditor::new()?, String::new());
+    let (mut history, mut sql) = (Vec::<String>::new(), String::new());
     eprintln!("{HELP}");
     loop {
-        match editor.readline(if sql.is_empty() { "penstock> " } else { "       -> " }) {
+        // An editor catches Ctrl-C for as long as it lives, so none may outlive its line.
+        let mut editor = DefaultEditor::new()?;
+        history.iter().try_for_each(|entry| editor.add_history_entry(entry).map(drop))?;
+        let line = editor.readline(if sql.is_empty() { "penstock> " } else { "       -> " });
+        drop(editor);
+        match line {
             Ok(line) => match line.trim().trim_end_matches(';') {
                 "\\q" | "exit" | "quit" if sql.is_empty() => return Ok(()),
                 "\\?" | "help" if sql.is_empty() => eprintln!("{HELP}"),
@@ -46,7 +51,7 @@ pub fn interact(engine: &Engine, output: Output) -> Result<()> {
             Err(error) => return Err(error.into()),
         }
         if Statement::is_finished(&sql) {
-            editor.add_history_entry(sql.trim_end())?;
+            history.push(sql.trim_end().into());
             answer(engine, &std::mem::take(&mut sql), output)
                 .unwrap_or_else(|error| show::error(&error));
         }

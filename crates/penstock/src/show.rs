@@ -49,7 +49,7 @@ pub fn caveats(caveats: &[Caveat], zone: Zone) {
             }
             Caveat::Behind { relation, why } => {
                 eprintln!(
-                    "note: {relation} is behind ({}); `penstock run` brings it up to date",
+                    "note: {relation} is not up to date, which takes a `penstock run` that succeeds: {}",
                     printable(why)
                 );
             }

@@ -4,6 +4,7 @@
 
 mod definitions;
 mod diagnostic;
+mod dialect;
 mod input;
 mod name;
 mod options;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 pub use definitions::{Definitions, View};
 pub use diagnostic::{Diagnostic, Site, SourceFile, closest};
+pub use dialect::SqlDialect;
 pub use input::{EpochUnit, Format, InputOptions, LogFormat, LogPart, MaxRejected, OnChange};
 pub use name::{Name, normalize, quote};
 pub use order::relations_read;

@@ -4,13 +4,12 @@
 use std::sync::Arc;
 
 use sqlparser::ast::{ColumnOption, DataType, Ident, ObjectName, Query, Spanned, TableConstraint};
-use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Span, Token};
 
 use crate::options::{Options, Setting};
-use crate::{Diagnostic, Site, SourceFile, normalize};
+use crate::{Diagnostic, Site, SourceFile, SqlDialect, normalize};
 
 pub(crate) struct Statement {
     pub name: ObjectName,
@@ -33,7 +32,7 @@ pub(crate) struct ColumnSyntax {
 
 pub(crate) fn statements(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
     let read = || {
-        let parser = Parser::new(&GenericDialect).try_with_sql(&file.text)?;
+        let parser = Parser::new(&SqlDialect).try_with_sql(&file.text)?;
         Reader { parser, file }.statements()
     };
     read().map_err(|error| match error {

@@ -3,13 +3,16 @@
 mod arithmetic;
 mod buckets;
 mod conversion;
+mod series;
 mod shifting;
 mod sum;
+
+use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue};
-use datafusion::execution::FunctionRegistry;
+use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::ColumnarValue;
 use penstock_timeline::{MILLISECOND, Period, Zone};
 
@@ -18,11 +21,15 @@ pub use buckets::bucket_of_call;
 pub use conversion::Conversion;
 pub use shifting::Shifting;
 
-pub(crate) fn register(registry: &mut dyn FunctionRegistry, zone: Zone) -> Result<()> {
+pub(crate) fn register(registry: &mut SessionState, zone: Zone) -> Result<()> {
     for name in ["date_trunc", "date_bin"] {
         registry.register_udf(buckets::Bucketing::replacing(registry.udf(name)?, zone))?;
     }
     registry.register_udaf(sum::CheckedSum::replacing(registry.udaf("sum")?))?;
+    for name in ["generate_series", "range"] {
+        let stock = registry.table_functions()[name].function().clone();
+        registry.register_udtf(name, Arc::new(series::Series { stock, zone }));
+    }
     datafusion_functions_json::register_all(registry)
 }
 

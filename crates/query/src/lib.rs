@@ -4,13 +4,12 @@ mod catalog;
 mod errors;
 mod files;
 mod functions;
-mod literals;
 mod provider;
 mod rewrite;
 mod rules;
 mod session;
+mod syntax;
 mod types;
-mod wildcards;
 
 pub use catalog::Catalog;
 pub use errors::{is_out_of_memory, message};

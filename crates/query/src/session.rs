@@ -19,17 +19,17 @@ use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_plan::{PhysicalExpr, execute_stream};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::{self, Spanned, Statement};
-use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use futures::StreamExt;
 use penstock_ingest::{Batches, Sorter};
-use penstock_project::{Diagnostic, Name, Site, SourceFile, relations_read};
+use penstock_project::{Diagnostic, Name, Site, SourceFile, SqlDialect, relations_read};
 use penstock_store::{Lake, Snapshot};
 use tokio::runtime::Handle;
 
 use crate::provider::LAKE_URL;
+use crate::syntax::{self, literals, wildcards};
 use crate::types::{self, Types};
-use crate::{Catalog, StoredTable, conform, errors, functions, literals, rewrite, wildcards};
+use crate::{Catalog, StoredTable, conform, errors, functions, rewrite};
 
 const CATALOG: &str = "penstock";
 
@@ -57,7 +57,7 @@ pub struct Rows {
 }
 
 pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
-    Parser::parse_sql(&GenericDialect, &file.text).map_err(|error| Diagnostic::syntax(file, error))
+    Parser::parse_sql(&SqlDialect, &file.text).map_err(|error| Diagnostic::syntax(file, error))
 }
 
 impl Session {
@@ -79,7 +79,7 @@ impl Session {
             .with_runtime_env(environment)
             .with_default_features()
             .with_type_planner(Arc::new(Types(lake.zone)))
-            .with_analyzer_rules(rewrite::analyzer_rules())
+            .with_analyzer_rules(rewrite::analyzer_rules(lake.zone))
             .build();
         functions::register(&mut state, lake.zone)?;
         Ok(Session { state, lake: lake.clone(), threads })
@@ -112,7 +112,7 @@ impl Session {
         if !is_query && !only_describes(&statement) {
             return Err(read_only());
         }
-        literals::keep_digits(&mut statement);
+        syntax::repair(&mut statement, site)?;
         let named = wildcards::hide_columns(&mut statement, catalog);
         let mut state = self.state();
         state.register_catalog_list(self.relations_for(&statement, catalog, &named, site)?);
@@ -228,10 +228,8 @@ impl Session {
             .with_config_options(self.state.config_options().clone())
             .with_query_execution_start_time(self.now());
         let simplifier = ExprSimplifier::new(context.build());
-        let expr = rewrite::apply(rewrite::compare_exactly, expr, schema)?.data;
         let expr =
-            rewrite::apply(rewrite::exact_operations, simplifier.coerce(expr, schema)?, schema)?
-                .data;
+            rewrite::analyze(expr, schema, self.lake.zone, |expr| simplifier.coerce(expr, schema))?;
         self.state.create_physical_expr(simplifier.simplify(expr)?, schema)
     }
 

@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
-use datafusion::sql::sqlparser::ast::{Expr, Spanned, Statement, visit_expressions};
+use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Spanned, Statement, visit_expressions};
 use penstock_project::{Diagnostic, Member, Name, Site, View, normalize, relations_read};
 use penstock_query::{Catalog, Session, StoredTable, stored_type};
 use penstock_store::{Snapshot, TableSpec, type_name};
@@ -95,7 +95,7 @@ pub fn compile(
 struct Expansion {
     /// Of the syntax, not the plan: comments, layout and library upgrades do not change it.
     hash: u128,
-    volatile_call: Option<(String, Site)>,
+    volatile_part: Option<(String, Site)>,
 }
 
 impl Expansion {
@@ -109,16 +109,27 @@ impl Expansion {
                     call.name.0.last().and_then(|part| part.as_ident()).map(normalize)
                 && session.is_volatile(&name)
             {
-                return ControlFlow::Break((name, view.site.narrow(call.name.span())));
+                return ControlFlow::Break((
+                    format!("{name}()"),
+                    view.site.narrow(call.name.span()),
+                ));
             }
             ControlFlow::Continue(())
         });
+        let is_catalog = |name: &&ObjectName| {
+            Name::from_sql(name).is_some_and(|it| it.schema == "information_schema")
+        };
+        let catalog = names
+            .iter()
+            .find(is_catalog)
+            .map(|name| (name.to_string(), view.site.narrow(name.span())));
         let hashes: Vec<u128> = beneath.iter().map(|expansion| expansion.hash).collect();
         Expansion {
             hash: XxHash3_128::oneshot(format!("{} {hashes:?}", view.query).as_bytes()),
-            volatile_call: own_call
+            volatile_part: own_call
                 .break_value()
-                .or_else(|| beneath.iter().find_map(|it| it.volatile_call.clone())),
+                .or(catalog)
+                .or_else(|| beneath.iter().find_map(|it| it.volatile_part.clone())),
         }
     }
 }
@@ -129,9 +140,9 @@ fn materialize(
     plan: LogicalPlan,
     expansion: Expansion,
 ) -> Result<Materialized, Diagnostic> {
-    if let Some((function, site)) = expansion.volatile_call {
+    if let Some((what, site)) = expansion.volatile_part {
         return Err(site
-            .error(format!("the materialized view `{}` cannot use {function}()", view.name))
+            .error(format!("the materialized view `{}` cannot use {what}", view.name))
             .help("its result changes from run to run, so stored rows would not equal the query; use it in a plain view on top"));
     }
     let zone = session.lake.zone;

@@ -60,9 +60,7 @@ pub fn refresh(
         let outcome = computation.run(slices)?;
         report.failed = report.failed.union(&outcome.failed);
         report.error = report.error.or(outcome.error);
-        if report.error.is_some()
-            && (schedule.is_rebuild || snapshot.version.is_none() && outcome.done.is_empty())
-        {
+        if report.error.is_some() && schedule.is_rebuild {
             snapshot.discard(&outcome.files);
             break;
         }

@@ -7,7 +7,7 @@ use penstock_project::Member;
 use super::{Cell, Dialect};
 use crate::fault::{Fault, Outcome, excerpt};
 use crate::value::number;
-use crate::{Error, Target};
+use crate::{Error, Target, layout};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 const RECORDS_EXAMINED: usize = 50;
@@ -39,8 +39,7 @@ impl Line {
 impl CsvLayout {
     /// With no members in `target`, as when inferring them, the file's shape alone decides.
     pub(crate) fn detect(head: &[u8], target: &Target) -> Result<Self, Error> {
-        let only_returns = !head.contains(&b'\n') && head.trim_ascii_end().contains(&b'\r');
-        let newline = if only_returns { b'\r' } else { b'\n' };
+        let newline = if layout::ends_lines_with_returns(head) { b'\r' } else { b'\n' };
         // Excel may name the delimiter on a first line of its own.
         let (declared, start) = match head {
             [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] => (Some(*delimiter), 5),
@@ -101,7 +100,7 @@ impl CsvLayout {
         if cells.len() >= self.width && surplus.all(|cell| cell.is_blank(bytes)) {
             return Ok(());
         }
-        Err(Fault::record(format!("has {} cells where {} are expected", cells.len(), self.width)))
+        Err(Fault::record(format!("expected {} cells, but found {}", self.width, cells.len())))
     }
 
     /// Whether the file starts like a table: a header, and most lines as wide as it.

@@ -115,9 +115,7 @@ impl<'a> Cursor<'a> {
     pub fn append_string(&mut self, out: &mut Vec<u8>) -> Outcome {
         self.at += 1;
         loop {
-            let end = search::json_string_end(self.bytes, self.at);
-            out.extend_from_slice(&self.bytes[self.at..end]);
-            self.at = end;
+            self.at = search::copy_json_string(self.bytes, self.at, out);
             if self.eat(b"\"") {
                 return Ok(());
             }

@@ -5,13 +5,17 @@ use penstock_project::Member;
 
 use super::Cursor;
 use crate::fault::Outcome;
+use crate::search;
 
 /// Input with ever new names, such as ids, must not grow the cache without end.
 const MAX_REMEMBERED: usize = 4096;
+const HASH_BITS: u32 = 12;
 
 pub(crate) struct Keys {
     known: Vec<Key>,
     by_name: HashMap<Vec<u8>, usize>,
+    /// A second guess for fields in no order: the last key whose spelling hashed to each slot.
+    by_hash: Vec<u32>,
 }
 
 struct Key {
@@ -29,7 +33,7 @@ impl Default for Keys {
     fn default() -> Self {
         // The start of an object is a key too, one that no input can match.
         let start = Key { spelling: [].into(), head: 1, mask: 0, column: None, next: Keys::START };
-        Keys { known: vec![start], by_name: HashMap::new() }
+        Keys { known: vec![start], by_name: HashMap::new(), by_hash: vec![0; 1 << HASH_BITS] }
     }
 }
 
@@ -44,17 +48,19 @@ impl Keys {
         previous: &mut usize,
         members: &[Member],
     ) -> Outcome<Option<usize>> {
-        let guess = self.known[*previous].next;
-        let (key, rest) = (&self.known[guess], &cursor.bytes[cursor.at..]);
-        if let Some(head) = rest.first_chunk()
-            && u128::from_le_bytes(*head) & key.mask == key.head
-            && (key.spelling.len() <= 16 || rest.starts_with(&key.spelling))
-        {
-            cursor.at += key.spelling.len();
-            *previous = guess;
-            return Ok(key.column);
+        let rest = &cursor.bytes[cursor.at..];
+        let mut guess = self.known[*previous].next;
+        if !self.known[guess].starts(rest) {
+            let slot = hash_slot(rest);
+            guess = self.by_hash[slot] as usize;
+            if !self.known[guess].starts(rest) {
+                return self.look_up(cursor, previous, members, slot);
+            }
+            self.known[*previous].next = guess;
         }
-        self.look_up(cursor, previous, members)
+        cursor.at += self.known[guess].spelling.len();
+        *previous = guess;
+        Ok(self.known[guess].column)
     }
 
     fn look_up(
@@ -62,6 +68,7 @@ impl Keys {
         cursor: &mut Cursor,
         previous: &mut usize,
         members: &[Member],
+        slot: usize,
     ) -> Outcome<Option<usize>> {
         let start = cursor.at;
         let name = cursor.key()?;
@@ -75,8 +82,7 @@ impl Keys {
                 self.remember(name.into_owned(), &cursor.bytes[start..cursor.at], column)
             }
         };
-        self.known[*previous].next = found;
-        *previous = found;
+        (self.known[*previous].next, self.by_hash[slot], *previous) = (found, found as u32, found);
         Ok(self.known[found].column)
     }
 
@@ -90,4 +96,22 @@ impl Keys {
         self.by_name.insert(name, self.known.len() - 1);
         self.known.len() - 1
     }
+}
+
+impl Key {
+    #[inline(always)]
+    fn starts(&self, bytes: &[u8]) -> bool {
+        bytes.first_chunk().is_some_and(|head| u128::from_le_bytes(*head) & self.mask == self.head)
+            && (self.spelling.len() <= 16 || bytes.starts_with(&self.spelling))
+    }
+}
+
+/// From the length and the last eight bytes of the key that `bytes` starts with.
+#[inline(always)]
+fn hash_slot(bytes: &[u8]) -> usize {
+    let end = search::json_string_end(bytes, 1);
+    let start = end.saturating_sub(8);
+    let word = bytes[start..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+    let within = word.checked_shl(64 - 8 * (end - start) as u32).unwrap_or(0);
+    ((within ^ end as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - HASH_BITS)) as usize
 }

@@ -6,19 +6,60 @@ pub(crate) enum Misfit {
     TooLarge,
 }
 
+const POWERS_OF_TEN: [u64; 9] =
+    [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
+
+/// The value and the number of the up to eight digits that `bytes` starts with. All are read at
+/// once, as a loop would mispredict its end whenever lengths vary.
+#[inline(always)]
+fn short_digits(bytes: &[u8]) -> (u64, usize) {
+    const EACH: u64 = u64::MAX / 255;
+    let word = match bytes.first_chunk() {
+        Some(word) => u64::from_le_bytes(*word),
+        None => bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+    };
+    let digits = word ^ (EACH * u64::from(b'0'));
+    let above_nine = (digits.wrapping_add(EACH * 0x76) | digits) & (EACH * 0x80);
+    let length = above_nine.trailing_zeros() / 8;
+    let aligned = digits.checked_shl(64 - 8 * length).unwrap_or(0);
+    let pairs = (aligned.wrapping_mul(10 << 8 | 1) >> 8) & 0x00ff_00ff_00ff_00ff;
+    let fours = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_ffff_0000_ffff;
+    (fours.wrapping_mul(10_000 << 32 | 1) >> 32, length as usize)
+}
+
 /// The plain integer that `bytes` starts with and its length, unless it may not fit 64 bits.
 #[inline(always)]
 pub(crate) fn integer_prefix(bytes: &[u8]) -> Option<(i64, usize)> {
     const SAFE_DIGITS: usize = 18;
     let start = usize::from(bytes.first() == Some(&b'-'));
-    let (mut value, mut at) = (0i64, start);
-    while let Some(digit) = bytes.get(at).map(|byte| byte.wrapping_sub(b'0')).filter(|it| *it < 10)
-    {
-        value = value.wrapping_mul(10).wrapping_add(digit.into());
-        at += 1;
+    let (mut value, mut more) = short_digits(&bytes[start..]);
+    let mut length = more;
+    while more == 8 && length <= SAFE_DIGITS {
+        let next;
+        (next, more) = short_digits(&bytes[start + length..]);
+        value = value.wrapping_mul(POWERS_OF_TEN[more]).wrapping_add(next);
+        length += more;
     }
-    let fits = (1..=SAFE_DIGITS).contains(&(at - start));
-    fits.then(|| (if start == 1 { -value } else { value }, at))
+    let value = value as i64;
+    (1..=SAFE_DIGITS)
+        .contains(&length)
+        .then(|| (if start == 1 { -value } else { value }, start + length))
+}
+
+/// The number that `bytes` starts with, and its length.
+#[inline(always)]
+pub(crate) fn float_prefix(bytes: &[u8]) -> Option<(f64, usize)> {
+    let (whole, point) = short_digits(bytes);
+    if (1..8).contains(&point) && bytes.get(point) == Some(&b'.') {
+        let (fraction, places) = short_digits(&bytes[point + 1..]);
+        let length = point + 1 + places;
+        if (1..8).contains(&places) && !matches!(bytes.get(length), Some(b'e' | b'E')) {
+            // Both are exact as doubles, so their quotient is correctly rounded.
+            let scale = POWERS_OF_TEN[places];
+            return Some(((whole * scale + fraction) as i64 as f64 / scale as i64 as f64, length));
+        }
+    }
+    fast_float2::parse_partial(bytes).ok()
 }
 
 #[inline]
@@ -71,7 +112,8 @@ pub(crate) fn truncated(text: &[u8], scale: u8) -> Result<(i128, bool), Misfit> 
 
 #[inline]
 pub(crate) fn float(text: &[u8]) -> Result<f64, Misfit> {
-    let value: f64 = fast_float2::parse(text).map_err(|_| Misfit::NotANumber)?;
+    let (value, _) =
+        float_prefix(text).filter(|(_, length)| *length == text.len()).ok_or(Misfit::NotANumber)?;
     let overflowed = value.is_infinite() && text.iter().any(u8::is_ascii_digit);
     if overflowed { Err(Misfit::TooLarge) } else { Ok(value) }
 }

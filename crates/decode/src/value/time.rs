@@ -2,11 +2,10 @@ use std::sync::LazyLock;
 
 use chrono::NaiveDate;
 use chrono::format::{Fixed, Item, Parsed, StrftimeItems};
-use penstock_project::EpochUnit;
+use penstock_project::{EpochUnit, InputOptions};
 use penstock_timeline::{CALENDAR, DAY, HOUR, Instant, MINUTE, SECOND, Zone};
 
 use super::number;
-use crate::Target;
 
 const MONTHS: [&[u8]; 12] = [
     b"Jan", b"Feb", b"Mar", b"Apr", b"May", b"Jun", b"Jul", b"Aug", b"Sep", b"Oct", b"Nov", b"Dec",
@@ -36,7 +35,7 @@ pub(crate) struct Reading {
 
 /// Reads one column's times. It remembers the last few results, as neighbours are alike.
 #[derive(Clone)]
-pub(crate) struct TimeParser {
+pub struct TimeParser {
     zone: Zone,
     epoch: Option<EpochUnit>,
     format: Option<Vec<Item<'static>>>,
@@ -51,11 +50,11 @@ type Problem = &'static str;
 const OUT_OF_RANGE: Problem = "is outside the years 1 to 9999";
 
 impl TimeParser {
-    pub fn new(target: &Target) -> Self {
-        let format = target.options.time_format.as_deref();
+    pub fn new(zone: Zone, options: &InputOptions) -> Self {
+        let format = options.time_format.as_deref();
         Self {
-            zone: target.zone,
-            epoch: target.options.epoch,
+            zone,
+            epoch: options.epoch,
             format: format.and_then(|format| StrftimeItems::new(format).parse_to_owned().ok()),
             last_date: (*b"1970-01-01", 0),
             last_offset: (i64::MIN, 0),
@@ -70,7 +69,7 @@ impl TimeParser {
     }
 
     /// Days since 1970.
-    pub fn date(&mut self, text: &[u8]) -> Result<i32, Problem> {
+    pub(crate) fn date(&mut self, text: &[u8]) -> Result<i32, Problem> {
         match self.reading(text)?.local {
             local if !CALENDAR.contains(local) => Err(OUT_OF_RANGE),
             local if local % DAY == 0 => Ok((local / DAY) as i32),
@@ -79,7 +78,7 @@ impl TimeParser {
     }
 
     #[inline]
-    pub fn resolve(&mut self, Reading { local, offset }: Reading) -> Instant {
+    pub(crate) fn resolve(&mut self, Reading { local, offset }: Reading) -> Instant {
         if let Some(offset) = offset {
             return local - offset;
         }
@@ -170,7 +169,7 @@ impl TimeParser {
 
     /// `2024-03-01`, then optionally a time, then optionally an offset.
     #[inline]
-    pub fn iso(&mut self, text: &[u8]) -> Option<Reading> {
+    pub(crate) fn iso(&mut self, text: &[u8]) -> Option<Reading> {
         match text.split_first_chunk()? {
             (date, []) => Some(Reading { local: self.midnight(*date)?, offset: None }),
             (date, [b'T' | b' ' | b't', time @ ..]) => self.at_time(*date, time),

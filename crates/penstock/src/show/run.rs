@@ -72,6 +72,12 @@ fn table_lines(table: &TableRun) -> Vec<String> {
         Ok(report) => load_lines(&table.name, report),
         Err(error) => return vec![format!("error: {error:#}")],
     };
+    let skipped = table
+        .load
+        .iter()
+        .flat_map(|report| &report.skipped)
+        .filter(|it| it.partly && it.file != it.loaded_as);
+    lines.extend(skipped.map(|it| format!("  {} continues {}", it.file, it.loaded_as)));
     let is_implied = table.changes == ["create"] && !lines.is_empty();
     if !table.changes.is_empty() && !is_implied {
         lines.insert(0, format!("applied: {}", table.changes.join("; ")));

@@ -106,7 +106,7 @@ const QUERIES: [&str; 7] = [
     "SELECT n FROM daily",
 ];
 
-/// What [`QUERIES`] give before any run, after the first and after the second, worked out by hand.
+/// What [`QUERIES`] give before any run, after the first and after the second, worked out from the input.
 const STATES: [[&str; 7]; 3] = [
     ["", "", "", "", "", "", ""],
     ["1,2", "2,4", "1 one,2 two,3 three", "upsert 1,upsert 2,upsert 3", "5", "one 1,two 2", "3"],

@@ -5,7 +5,7 @@
 //! | `PROJECT`, then definitions | Starts a new project |
 //! | `DEFINE`, then definitions | Replaces the definitions |
 //! | `WRITE path`, `APPEND path`, then lines | Writes lines. `<41>` is a byte, a final `<EOF>` drops the newline |
-//! | `MOVE a b`, `COPY a b`, `GZIP a b`, `ZSTD a b`, `DELETE a` | Changes files; compressing keeps `a` |
+//! | `MOVE a b`, `COPY a b`, `GZIP a b`, `ZSTD a b`, `LINK a b`, `DELETE a` | Changes files; compressing keeps `a` |
 //! | `TOUCH path time`, `CLOCK time` | Sets a file's time, or the clock |
 //! | `RUN` | Runs; as a query, gives what each view restated |
 //! | `LOAD table path… [--append\|--replace]` | Loads; as a query, gives accepted, rejected and skipped |
@@ -57,6 +57,7 @@ impl Script {
                 fs::remove_dir_all(project.path(name))?
             }
             ["DELETE", name] => fs::remove_file(project.path(name))?,
+            ["LINK", target, name] => std::os::unix::fs::symlink(target, project.path(name))?,
             ["TOUCH", name, time] => project.set_modified(name, instant(time)),
             ["CLOCK", time] => project.clock.set(instant(time)),
             ["RUN"] => return self.run_project(),

@@ -32,12 +32,6 @@ impl ScalarUDFImpl for CheckedArithmetic {
         }
     }
 
-    fn schema_name(&self, operands: &[Expr]) -> Result<String> {
-        let operation =
-            BinaryExpr::new(operands[0].clone().into(), self.0, operands[1].clone().into());
-        Ok(Expr::BinaryExpr(operation).schema_name().to_string())
-    }
-
     fn signature(&self) -> &Signature {
         static SIGNATURE: LazyLock<Signature> =
             LazyLock::new(|| Signature::any(2, Volatility::Immutable));

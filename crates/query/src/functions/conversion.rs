@@ -2,13 +2,15 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{ArrayRef, AsArray, TimestampMicrosecondArray};
+use arrow::array::{Array, ArrayRef, AsArray, TimestampMicrosecondArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Float64Type, TimeUnit, TimestampMicrosecondType};
 use datafusion::common::{Result, exec_err};
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
+use penstock_decode::TimeParser;
+use penstock_project::InputOptions;
 use penstock_timeline::{CALENDAR, SECOND, Zone};
 
 use super::{map_values, zone_of};
@@ -31,6 +33,8 @@ enum Kind {
     WallClock,
     /// Arrow would fail on a reading that a clock change skips or repeats.
     FromWallClock,
+    /// Arrow would fail on those too, and on spellings that input may have.
+    Text,
 }
 
 impl Conversion {
@@ -44,6 +48,9 @@ impl Conversion {
         let kind = match (from, to) {
             (_, DataType::Timestamp(TimeUnit::Microsecond, Some(_))) if from.is_numeric() => {
                 Kind::EpochSeconds
+            }
+            (_, DataType::Timestamp(TimeUnit::Microsecond, Some(_))) if from.is_string() => {
+                Kind::Text
             }
             (DataType::Date32, DataType::Timestamp(_, Some(_))) => Kind::DayStart,
             (DataType::Timestamp(_, Some(_)), DataType::Timestamp(_, None)) => Kind::WallClock,
@@ -77,6 +84,22 @@ impl Conversion {
                     _ => time,
                 })
             }
+            (Kind::Text, _) => {
+                let mut parser = TimeParser::new(zone, &InputOptions::default());
+                let mut read = |text: &str| match parser.instant(text.trim().as_bytes()) {
+                    Err(_) if self.lenient => Ok(None),
+                    Err(_) => exec_err!(
+                        "'{text}' is not a time; write ISO 8601, or use to_timestamp(text, format)"
+                    ),
+                    Ok(instant) => Ok(Some(instant)),
+                };
+                let texts = cast_with_options(values, &DataType::Utf8View, &options)?;
+                texts
+                    .as_string_view()
+                    .iter()
+                    .map(|text| text.map_or(Ok(None), &mut read))
+                    .collect::<Result<_>>()?
+            }
             (Kind::DayStart, _) => TimestampMicrosecondArray::new(
                 penstock_store::instants(values, zone),
                 values.nulls().cloned(),
@@ -91,7 +114,7 @@ impl Conversion {
                         .contains(whole)
                         .then(|| whole + ((seconds - seconds.floor()) * 1e6).round() as i64)
                 });
-                if !self.lenient && arrow::array::Array::null_count(&micros) > values.null_count() {
+                if !self.lenient && micros.null_count() > values.null_count() {
                     return exec_err!(
                         "a number cast to TIMESTAMP counts seconds, and this one is past the year 9999"
                     );
@@ -108,11 +131,6 @@ impl Conversion {
 impl ScalarUDFImpl for Conversion {
     fn name(&self) -> &str {
         "cast_time"
-    }
-
-    /// A cast leaves its argument's name as it is.
-    fn schema_name(&self, arguments: &[Expr]) -> Result<String> {
-        Ok(arguments[0].schema_name().to_string())
     }
 
     fn signature(&self) -> &Signature {

@@ -50,11 +50,6 @@ impl ScalarUDFImpl for Shifting {
         if self.subtracts { "subtract_interval" } else { "add_interval" }
     }
 
-    fn schema_name(&self, operands: &[Expr]) -> Result<String> {
-        let sign = if self.subtracts { '-' } else { '+' };
-        Ok(format!("{} {sign} {}", operands[0].schema_name(), operands[1].schema_name()))
-    }
-
     fn signature(&self) -> &Signature {
         static SIGNATURE: LazyLock<Signature> =
             LazyLock::new(|| Signature::any(2, Volatility::Immutable));

@@ -48,47 +48,50 @@ impl Hider<'_> {
         for factor in
             [&from.relation].into_iter().chain(from.joins.iter().map(|join| &join.relation))
         {
-            match factor {
-                TableFactor::Table { name, alias, .. } => {
-                    let table = Name::from_sql(name).filter(|_| self.tables.contains(&name.span()));
-                    let exposed = table.map(|table| self.catalog.exposed(&table, self.named));
-                    let qualifier =
-                        alias.as_ref().map_or(name.clone(), |alias| alias.name.clone().into());
-                    sources.push((Some(qualifier), exposed.unwrap_or_default()));
-                }
+            let exposed = match factor {
                 TableFactor::NestedJoin { table_with_joins, alias: None } => {
-                    self.sources(table_with_joins, sources)
+                    self.sources(table_with_joins, sources);
+                    continue;
                 }
-                TableFactor::Derived { alias: Some(alias), .. } => {
-                    sources.push((Some(alias.name.clone().into()), Vec::new()));
+                TableFactor::Table { name, .. } if self.tables.contains(&name.span()) => {
+                    Name::from_sql(name).map(|table| self.catalog.exposed(&table, self.named))
                 }
-                _ => sources.push((None, Vec::new())),
-            }
+                _ => None,
+            };
+            sources.push((qualifier(factor), exposed.unwrap_or_default()));
         }
     }
 }
 
-fn excluding(
+/// The name that stands before the columns of something in a FROM clause.
+pub(super) fn qualifier(factor: &TableFactor) -> Option<ObjectName> {
+    match factor {
+        TableFactor::Table { alias: Some(alias), .. }
+        | TableFactor::Derived { alias: Some(alias), .. } => Some(alias.name.clone().into()),
+        TableFactor::Table { name, args: None, .. } => Some(name.clone()),
+        _ => None,
+    }
+}
+
+pub(super) fn excluding(
     mut options: WildcardAdditionalOptions,
-    columns: &[&str],
+    columns: &[impl AsRef<str>],
 ) -> WildcardAdditionalOptions {
-    for &column in columns {
-        match &mut options.opt_except {
-            Some(except) => {
-                let listed = except.additional_elements.iter().chain([&except.first_element]);
-                if listed.map(normalize).all(|name| name != column) {
-                    except.additional_elements.push(Ident::new(column));
-                }
-            }
-            none => {
-                *none = Some(ExceptSelectItem {
-                    first_element: Ident::new(column),
-                    additional_elements: Vec::new(),
-                })
-            }
+    let listed = options
+        .opt_except
+        .take()
+        .map(|it| [vec![it.first_element], it.additional_elements].concat());
+    let mut names = listed.unwrap_or_default();
+    for column in columns.iter().map(AsRef::as_ref) {
+        if names.iter().all(|name| normalize(name) != column) {
+            names.push(Ident::new(column));
         }
     }
-    options
+    let except = |(first, rest): (&Ident, &[Ident])| ExceptSelectItem {
+        first_element: first.clone(),
+        additional_elements: rest.into(),
+    };
+    WildcardAdditionalOptions { opt_except: names.split_first().map(except), ..options }
 }
 
 impl VisitorMut for Hider<'_> {
@@ -100,7 +103,7 @@ impl VisitorMut for Hider<'_> {
         select.from.iter().for_each(|from| self.sources(from, &mut sources));
         let showing: Vec<&Source> =
             sources.iter().filter(|(_, exposed)| !exposed.is_empty()).collect();
-        let qualified = |name: &ObjectName, options, exposed| {
+        let qualified = |name: &ObjectName, options, exposed: &[&str]| {
             SelectItem::QualifiedWildcard(
                 Qualifier::ObjectName(name.clone()),
                 excluding(options, exposed),
