@@ -199,9 +199,14 @@ impl Column {
     }
 
     /// Sets `row` from a value's text. Undeclared fields of a nested value are added to `extra`.
-    #[inline]
+    #[inline(always)]
     pub fn set_text(&mut self, row: usize, text: &[u8], extra: &mut Vec<u8>) -> Outcome {
         match &mut self.values {
+            Values::Text(strings) if self.len == row => {
+                strings.push(text);
+                self.len += 1;
+                Ok(())
+            }
             Values::Json(_) | Values::Array { .. } | Values::Struct(_) => {
                 json::set_from_text(self, row, text, extra)
             }

@@ -62,6 +62,16 @@ fn read_object(
     row: usize,
     extra: &mut Vec<u8>,
 ) -> Outcome {
+    cursor.aside(|cursor| read_fields(cursor, record, row, extra))
+}
+
+#[inline(always)]
+fn read_fields(
+    cursor: &mut Cursor,
+    record: &mut Record,
+    row: usize,
+    extra: &mut Vec<u8>,
+) -> Outcome {
     let Record { members, columns, keys } = record;
     let mut previous = Keys::START;
     let mut more = cursor.open(b'}');
@@ -75,7 +85,9 @@ fn read_object(
                 let column = &mut columns[at];
                 let outcome = if column.kind.is_nested() {
                     let key = &cursor.bytes[key_start..key_end];
-                    nest_extra(extra, key, |extra| read_nested(cursor, column, row, extra))
+                    cursor.aside(|cursor| {
+                        nest_extra(extra, key, |extra| read_nested(cursor, column, row, extra))
+                    })
                 } else {
                     read_scalar(cursor, column, row)
                 };

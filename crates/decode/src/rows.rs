@@ -58,7 +58,7 @@ impl Rows {
         self.spans.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, slot: &Slot, text: &[u8]) -> Outcome {
         let row = self.row();
         match slot.column {

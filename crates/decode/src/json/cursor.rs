@@ -9,6 +9,7 @@ use crate::value::number::digits;
 
 const MAX_DEPTH: usize = 128;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Cursor<'a> {
     pub bytes: &'a [u8],
     pub at: usize,
@@ -21,6 +22,16 @@ impl<'a> Cursor<'a> {
         Cursor { bytes, at: 0, spans_lines: framing == Framing::Documents }
     }
 
+    /// Lends a copy of the cursor to code that is not inlined. If the cursor's own address were
+    /// passed on, its position would live in memory, and every token would wait for a reload.
+    #[inline(always)]
+    pub fn aside<T>(&mut self, read: impl FnOnce(&mut Cursor<'a>) -> T) -> T {
+        let mut copy = *self;
+        let result = read(&mut copy);
+        self.at = copy.at;
+        result
+    }
+
     /// The next byte, or 0 at the end.
     #[inline(always)]
     pub fn peek(&self) -> u8 {
@@ -29,9 +40,11 @@ impl<'a> Cursor<'a> {
 
     #[inline(always)]
     pub fn eat<const N: usize>(&mut self, word: &[u8; N]) -> bool {
-        let found = self.bytes[self.at..].first_chunk() == Some(word);
-        self.at += if found { N } else { 0 };
-        found
+        if self.bytes.get(self.at..self.at + N) != Some(word) {
+            return false;
+        }
+        self.at += N;
+        true
     }
 
     #[inline(always)]
@@ -75,7 +88,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[cold]
-    pub fn expected(&self, what: &str) -> Fault {
+    pub fn expected(self, what: &str) -> Fault {
         let rest = &self.bytes[self.at..];
         let line = &rest[..search::any_of(rest, 0, [b'\n', b'\r'])];
         match line.first() {
@@ -107,7 +120,7 @@ impl<'a> Cursor<'a> {
             return Ok(Cow::Borrowed(&self.bytes[start..end]));
         }
         let mut text = Vec::new();
-        self.append_string(&mut text)?;
+        self.aside(|cursor| cursor.append_string(&mut text))?;
         Ok(Cow::Owned(text))
     }
 
@@ -116,10 +129,11 @@ impl<'a> Cursor<'a> {
         self.at += 1;
         loop {
             self.at = search::copy_json_string(self.bytes, self.at, out);
-            if self.eat(b"\"") {
+            if self.peek() == b'"' {
+                self.at += 1;
                 return Ok(());
             }
-            self.append_escape(out)?;
+            self.aside(|cursor| cursor.append_escape(out))?;
         }
     }
 
@@ -159,9 +173,10 @@ impl<'a> Cursor<'a> {
     }
 
     /// Checks the value at the cursor and returns its text.
+    #[inline(always)]
     pub fn skip_value(&mut self) -> Outcome<&'a [u8]> {
         let start = self.at;
-        self.skip_nested(MAX_DEPTH)?;
+        self.aside(|cursor| cursor.skip_nested(MAX_DEPTH))?;
         Ok(&self.bytes[start..self.at])
     }
 

@@ -54,7 +54,10 @@ impl Keys {
             let slot = hash_slot(rest);
             guess = self.by_hash[slot] as usize;
             if !self.known[guess].starts(rest) {
-                return self.look_up(cursor, previous, members, slot);
+                let column;
+                (column, *previous) =
+                    cursor.aside(|cursor| self.look_up(cursor, *previous, members, slot))?;
+                return Ok(column);
             }
             self.known[*previous].next = guess;
         }
@@ -63,13 +66,15 @@ impl Keys {
         Ok(self.known[guess].column)
     }
 
+    /// The column of the key at the cursor, and the key to guess from next.
+    #[inline(never)]
     fn look_up(
         &mut self,
         cursor: &mut Cursor,
-        previous: &mut usize,
+        previous: usize,
         members: &[Member],
         slot: usize,
-    ) -> Outcome<Option<usize>> {
+    ) -> Outcome<(Option<usize>, usize)> {
         let start = cursor.at;
         let name = cursor.key()?;
         let found = match self.by_name.get(&*name) {
@@ -77,13 +82,13 @@ impl Keys {
             None => {
                 let column = Member::find(members, &String::from_utf8_lossy(&name));
                 if self.known.len() >= MAX_REMEMBERED + members.len() {
-                    return Ok(column);
+                    return Ok((column, previous));
                 }
                 self.remember(name.into_owned(), &cursor.bytes[start..cursor.at], column)
             }
         };
-        (self.known[*previous].next, self.by_hash[slot], *previous) = (found, found as u32, found);
-        Ok(self.known[found].column)
+        (self.known[previous].next, self.by_hash[slot]) = (found, found as u32);
+        Ok((self.known[found].column, found))
     }
 
     #[cold]

@@ -9,6 +9,22 @@ pub(crate) enum Misfit {
 const POWERS_OF_TEN: [u64; 9] =
     [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
 
+/// Fewer than eight bytes as a little-endian word, from loads that overlap.
+#[inline(always)]
+fn short_word(bytes: &[u8]) -> u64 {
+    let length = bytes.len();
+    match bytes.first_chunk().zip(bytes.last_chunk()) {
+        Some((first, last)) => {
+            u64::from(u32::from_le_bytes(*first))
+                | u64::from(u32::from_le_bytes(*last)) << (8 * (length - 4))
+        }
+        None if length == 0 => 0,
+        None => [0, length / 2, length - 1]
+            .iter()
+            .fold(0, |word, &at| word | u64::from(bytes[at]) << (8 * at)),
+    }
+}
+
 /// The value and the number of the up to eight digits that `bytes` starts with. All are read at
 /// once, as a loop would mispredict its end whenever lengths vary.
 #[inline(always)]
@@ -16,7 +32,7 @@ fn short_digits(bytes: &[u8]) -> (u64, usize) {
     const EACH: u64 = u64::MAX / 255;
     let word = match bytes.first_chunk() {
         Some(word) => u64::from_le_bytes(*word),
-        None => bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+        None => short_word(bytes),
     };
     let digits = word ^ (EACH * u64::from(b'0'));
     let above_nine = (digits.wrapping_add(EACH * 0x76) | digits) & (EACH * 0x80);
@@ -30,20 +46,27 @@ fn short_digits(bytes: &[u8]) -> (u64, usize) {
 /// The plain integer that `bytes` starts with and its length, unless it may not fit 64 bits.
 #[inline(always)]
 pub(crate) fn integer_prefix(bytes: &[u8]) -> Option<(i64, usize)> {
+    match bytes {
+        [b'-', digits @ ..] => {
+            std::hint::cold_path();
+            unsigned_prefix(digits).map(|(value, length)| (-value, length + 1))
+        }
+        digits => unsigned_prefix(digits),
+    }
+}
+
+#[inline(always)]
+fn unsigned_prefix(bytes: &[u8]) -> Option<(i64, usize)> {
     const SAFE_DIGITS: usize = 18;
-    let start = usize::from(bytes.first() == Some(&b'-'));
-    let (mut value, mut more) = short_digits(&bytes[start..]);
+    let (mut value, mut more) = short_digits(bytes);
     let mut length = more;
     while more == 8 && length <= SAFE_DIGITS {
         let next;
-        (next, more) = short_digits(&bytes[start + length..]);
+        (next, more) = short_digits(&bytes[length..]);
         value = value.wrapping_mul(POWERS_OF_TEN[more]).wrapping_add(next);
         length += more;
     }
-    let value = value as i64;
-    (1..=SAFE_DIGITS)
-        .contains(&length)
-        .then(|| (if start == 1 { -value } else { value }, start + length))
+    (1..=SAFE_DIGITS).contains(&length).then_some((value as i64, length))
 }
 
 /// The number that `bytes` starts with, and its length.
