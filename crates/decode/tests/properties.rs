@@ -130,11 +130,12 @@ fn a_damaged_json_line_is_rejected_exactly_when_another_parser_refuses_it() {
             }
             // A number too large for a double is still JSON.
             Err(error) if error.to_string().starts_with("number out of range") => {
-                if rejects.as_slice().first().is_some_and(|reject| reject.line == number) {
-                    rejects.next().map(drop)
+                let was_rejected = rejects.as_slice().first().is_some_and(|it| it.line == number);
+                assert!(if was_rejected {
+                    rejects.next().is_some()
                 } else {
-                    rows.next().map(drop)
-                };
+                    rows.next().is_some()
+                });
             }
             _ => {
                 let reject = rejects.next().unwrap();

@@ -98,10 +98,12 @@ impl Engine {
             true => Arc::new(DurableFolder::new(&folder.lake)?),
             false => Arc::new(InMemory::new()),
         };
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(host.threads)
-            .enable_time()
-            .build()?;
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        if access == Access::Write {
+            // Each thread that reads or writes a file keeps memory of its own in the allocator.
+            runtime.max_blocking_threads(host.threads + 2);
+        }
+        let runtime = runtime.worker_threads(host.threads).enable_time().build()?;
         let (clock, zone) = (host.clock.clone(), project.settings.zone);
         let lake = Lake {
             storage: (host.storage)(storage),

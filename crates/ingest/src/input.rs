@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Result, bail};
 use glob::{MatchOptions, Pattern};
 use penstock_store::{LoadedFile, Stamp};
+use penstock_timeline::Instant;
 
 /// Hidden files are often another program's unfinished copies.
 const MATCHING: MatchOptions = MatchOptions {
@@ -107,6 +108,10 @@ impl Folder {
 }
 
 impl Input {
+    pub fn written_at(&self) -> Instant {
+        self.stamp.modified_nanos / 1000
+    }
+
     /// Whether this is the very file that had `stamp`, unchanged, perhaps through another link.
     pub(crate) fn has_stamp(&self, stamp: &Stamp) -> bool {
         self.stamp == *stamp && stamp.inode != 0

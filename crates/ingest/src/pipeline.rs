@@ -2,10 +2,11 @@
 //! decodes its own and writes whatever files are due.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
 use penstock_decode::{Chunker, Decoder, Layout, Piece, Reject, Source, Target};
+use penstock_store::threads::{lock, on_threads};
 use penstock_store::{LoadedFile, TableWriter, Tail};
 
 use crate::content::{self, Continuation, HEAD_BYTES, Hasher};
@@ -75,10 +76,6 @@ struct OpenFile {
     progress_left: u64,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Writes the tasks' rows and rejects, and returns their ledger entries.
 pub(crate) fn run(
     loader: &Loader,
@@ -124,11 +121,8 @@ pub(crate) fn run(
         }
         anyhow::Ok(())
     };
-    let work = || work().inspect_err(|_| has_failed.store(true, Ordering::Relaxed));
-    std::thread::scope(|scope| {
-        let helpers: Vec<_> = (1..loader.threads).map(|_| scope.spawn(work)).collect();
-        work()?;
-        helpers.into_iter().try_for_each(|helper| helper.join().expect("a decoder panicked"))
+    on_threads(loader.threads, || {
+        work().inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
     })?;
 
     let mut feed = lock(&feed);
@@ -261,9 +255,9 @@ impl Feed<'_> {
         (entry.path, entry.stamp, entry.tail) =
             ((!input.is_transient).then(|| input.name.clone()), input.stamp, None);
         let reading = Reading {
+            written_at: input.written_at(),
             name: input.name,
             layout,
-            written_at: input.stamp.modified_nanos / 1000,
             source: entry.source.clone(),
             load: entry.load,
             tail_load: self.last_load,

@@ -31,46 +31,56 @@ pub fn write(schema: SchemaRef, batches: Batches, output: Output) -> Result<()> 
     Ok(out.flush()?)
 }
 
-/// Hands `visit` each row's cells as text. Nested values are JSON.
+/// Hands `visit` each row's cells as text.
 fn each_row(
     batches: Batches,
     mut visit: impl FnMut(&[Option<String>]) -> io::Result<()>,
 ) -> Result<()> {
+    let options = EncoderOptions::default().with_explicit_nulls(true);
     for batch in batches {
         let batch = batch?;
         let columns = batch.schema_ref().fields().iter().zip(batch.columns());
-        let columns =
-            columns.map(|(field, array)| texts(field, array)).collect::<Result<Vec<_>>>()?;
-        let mut columns: Vec<_> = columns.into_iter().map(Vec::into_iter).collect();
-        let mut cells = Vec::new();
-        for _ in 0..batch.num_rows() {
-            cells.clear();
-            cells.extend(columns.iter_mut().map(|column| column.next().flatten()));
+        let printers = columns
+            .map(|(field, array)| Ok((array.logical_nulls(), printer(field, array, &options)?)));
+        let mut printers = printers.collect::<Result<Vec<_>>>()?;
+        let mut cells = vec![None; printers.len()];
+        for row in 0..batch.num_rows() {
+            for (cell, (nulls, print)) in cells.iter_mut().zip(&mut printers) {
+                let mut text: String = cell.take().unwrap_or_default();
+                if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
+                    text.clear();
+                    print(row, &mut text)?;
+                    *cell = Some(text);
+                }
+            }
             visit(&cells)?;
         }
     }
     Ok(())
 }
 
-fn texts(field: &FieldRef, array: &ArrayRef) -> Result<Vec<Option<String>>> {
-    let nulls = array.logical_nulls();
-    let rows = (0..array.len())
-        .map(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then_some(row));
-    let options = EncoderOptions::default().with_explicit_nulls(true);
+/// Appends one row's value to a string.
+type Printer<'a> = Box<dyn FnMut(usize, &mut String) -> Result<()> + 'a>;
+
+/// Nested values are printed as JSON.
+fn printer<'a>(
+    field: &'a FieldRef,
+    array: &'a ArrayRef,
+    options: &'a EncoderOptions,
+) -> Result<Printer<'a>> {
     if let Some(Ok(mut encoder)) =
-        array.data_type().is_nested().then(|| make_encoder(field, array, &options))
+        array.data_type().is_nested().then(|| make_encoder(field, array, options))
     {
-        let mut json = |row| {
-            let mut text = Vec::new();
-            encoder.encode(row, &mut text);
-            String::from_utf8_lossy(&text).into_owned()
-        };
-        return Ok(rows.map(|row| row.map(&mut json)).collect());
+        let mut json = Vec::new();
+        return Ok(Box::new(move |row, text| {
+            json.clear();
+            encoder.encode(row, &mut json);
+            text.push_str(str::from_utf8(&json)?);
+            Ok(())
+        }));
     }
     let formatter = ArrayFormatter::try_new(array, &FormatOptions::default())?;
-    Ok(rows
-        .map(|row| row.map(|row| formatter.value(row).try_to_string()).transpose())
-        .collect::<Result<_, _>>()?)
+    Ok(Box::new(move |row, text| Ok(formatter.value(row).write(text)?)))
 }
 
 fn table(schema: &SchemaRef, batches: Batches, out: &mut impl Write) -> Result<()> {
@@ -100,9 +110,13 @@ fn csv(schema: &SchemaRef, batches: Batches, verbatim: bool, out: &mut impl Writ
             let Some(text) = cell else { continue };
             let guard = if !verbatim && is_formula(text) { "'" } else { "" };
             guarded += guard.len() as u64;
-            match text.is_empty() || text.contains([',', '"', '\n', '\r']) {
+            match text.is_empty()
+                || text.bytes().any(|byte| matches!(byte, b',' | b'"' | b'\n' | b'\r'))
+            {
                 true => write!(out, "\"{guard}{}\"", text.replace('"', "\"\""))?,
-                false => write!(out, "{guard}{text}")?,
+                false => {
+                    [guard, text].iter().try_for_each(|part| out.write_all(part.as_bytes()))?
+                }
             }
         }
         writeln!(out)

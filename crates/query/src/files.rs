@@ -1,9 +1,9 @@
 //! `SELECT … FROM 'file'`: a table inferred from files, and decoded as it is read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
@@ -15,25 +15,24 @@ use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::PartitionStream;
 use datafusion::sql::sqlparser::ast::{ObjectNamePart, Statement, visit_relations_mut};
 use penstock_decode::{Decoder, Layout, Piece, Source, Target, infer};
-use penstock_ingest::{Folder, RejectNote};
+use penstock_ingest::{Folder, Input, RejectNote};
 use penstock_project::{Diagnostic, Name, Site};
+use penstock_store::threads::lock;
+use tokio::runtime::Handle;
 
 use crate::{Catalog, Session};
 
-/// The records that a query of files left out, by file and line. Each file keeps a count and
-/// its first note.
+/// For each file, how many records a query of it left out, and the first of them.
 #[derive(Clone, Debug, Default)]
 pub struct FileRejects(Arc<Mutex<BTreeMap<String, (u64, RejectNote)>>>);
 
 impl FileRejects {
     pub fn take(&self) -> Vec<(u64, RejectNote)> {
-        std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner))
-            .into_values()
-            .collect()
+        std::mem::take(&mut *lock(&self.0)).into_values().collect()
     }
 
     fn add(&self, count: usize, note: RejectNote) {
-        let mut files = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut files = lock(&self.0);
         let (total, first) = files.entry(note.source.clone()).or_insert((0, note.clone()));
         *total += count as u64;
         if note.line < first.line {
@@ -44,7 +43,7 @@ impl FileRejects {
 
 #[derive(Clone, Debug)]
 pub struct FileTable {
-    files: Vec<(PathBuf, String, i64)>,
+    files: Vec<Input>,
     target: Target,
     schema: SchemaRef,
     threads: usize,
@@ -96,10 +95,7 @@ impl FileTable {
         let fields: Vec<_> =
             target.members.iter().map(|member| member.field(target.zone)).collect();
         Ok(FileTable {
-            files: inputs
-                .into_iter()
-                .map(|it| (it.path, it.name, it.stamp.modified_nanos / 1000))
-                .collect(),
+            files: inputs,
             target,
             schema: Arc::new(Schema::new(fields)),
             threads: session.threads,
@@ -112,48 +108,58 @@ impl FileTable {
         Arc::new(table.expect("the partition has the table's schema"))
     }
 
-    /// Decodes a few pieces at a time, side by side, and sends them on in order.
+    /// Decodes a few pieces at a time, side by side, and sends them on in order. Says whether more
+    /// are wanted.
     fn read(
-        &self,
-        (path, name, written_at): &(PathBuf, String, i64),
+        self: &Arc<Self>,
+        file: usize,
         send: &impl Fn(RecordBatch) -> bool,
     ) -> anyhow::Result<bool> {
-        let layout = Arc::new(Layout::of_file(path, &self.target)?);
-        let mut source = Source::open(path, &layout)?;
-        let decode = |(piece, buffer): (Piece, Vec<u8>)| {
-            let decoded =
-                Decoder::new(&self.target, &layout, *written_at).decode(&piece, &buffer)?;
-            let batch = RecordBatch::try_new(self.schema.clone(), decoded.columns.clone())?;
-            let rejects = decoded.into_rejects();
-            if let Some(first) = rejects.first() {
-                let note = RejectNote {
-                    source: name.clone(),
-                    line: first.line,
-                    reason: first.reason.clone(),
-                };
-                self.rejects.add(rejects.len(), note);
-            }
-            anyhow::Ok(batch)
-        };
-        std::thread::scope(|scope| {
-            let mut decoding = std::collections::VecDeque::new();
-            loop {
-                let mut buffer = Vec::new();
-                let piece = source.next(&mut buffer)?;
-                let in_flight = if piece.is_some() { self.threads } else { 0 };
-                decoding.extend(piece.map(|piece| scope.spawn(|| decode((piece, buffer)))));
-                while decoding.len() > in_flight
-                    && let Some(oldest) = decoding.pop_front()
-                {
-                    if !send(oldest.join().expect("a decoder panicked")?) {
-                        return Ok(false);
-                    }
-                }
-                if in_flight == 0 {
-                    return Ok(true);
+        let layout = Arc::new(Layout::of_file(&self.files[file].path, &self.target)?);
+        let mut source = Source::open(&self.files[file].path, &layout)?;
+        let (runtime, mut decoding) = (Handle::current(), VecDeque::new());
+        loop {
+            let mut buffer = Vec::new();
+            let piece = source.next(&mut buffer)?;
+            let in_flight = if piece.is_some() { self.threads } else { 0 };
+            let (table, layout) = (self.clone(), layout.clone());
+            decoding.extend(piece.map(|piece| {
+                runtime.spawn_blocking(move || table.decode(file, &layout, &piece, &buffer))
+            }));
+            while decoding.len() > in_flight
+                && let Some(oldest) = decoding.pop_front()
+            {
+                if !send(runtime.block_on(oldest)??) {
+                    return Ok(false);
                 }
             }
-        })
+            if in_flight == 0 {
+                return Ok(true);
+            }
+        }
+    }
+
+    fn decode(
+        &self,
+        file: usize,
+        layout: &Layout,
+        piece: &Piece,
+        buffer: &[u8],
+    ) -> anyhow::Result<RecordBatch> {
+        let file = &self.files[file];
+        let decoded =
+            Decoder::new(&self.target, layout, file.written_at()).decode(piece, buffer)?;
+        let batch = RecordBatch::try_new(self.schema.clone(), decoded.columns.clone())?;
+        let rejects = decoded.into_rejects();
+        if let Some(first) = rejects.first() {
+            let note = RejectNote {
+                source: file.name.clone(),
+                line: first.line,
+                reason: first.reason.clone(),
+            };
+            self.rejects.add(rejects.len(), note);
+        }
+        Ok(batch)
     }
 }
 
@@ -164,13 +170,13 @@ impl PartitionStream for FileTable {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema.clone(), self.threads);
-        let (table, sender) = (self.clone(), stream.tx());
+        let (table, sender) = (Arc::new(self.clone()), stream.tx());
         stream.spawn_blocking(move || {
             let send = |batch| sender.blocking_send(Ok(batch)).is_ok();
-            for file in &table.files {
+            for (file, input) in table.files.iter().enumerate() {
                 let is_wanted = table
                     .read(file, &send)
-                    .map_err(|error| exec_datafusion_err!("{}: {error}", file.1))?;
+                    .map_err(|error| exec_datafusion_err!("{}: {error}", input.name))?;
                 if !is_wanted {
                     break;
                 }

@@ -10,6 +10,7 @@ mod ledger;
 mod local;
 mod snapshot;
 mod spec;
+pub mod threads;
 mod time;
 mod writer;
 

@@ -3,7 +3,7 @@
 mod buffer;
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{cast, max, min};
@@ -13,6 +13,7 @@ use object_store::path::Path;
 use penstock_timeline::RangeSet;
 use tokio::task::JoinHandle;
 
+use crate::threads::{lock, on_threads};
 use crate::{DataFile, Lake, Result, Snapshot, TableSpec, encode};
 use buffer::{Buffer, FilePlan, Piece};
 
@@ -50,8 +51,14 @@ impl TableWriter {
         TableWriter { lake, folder, spec: spec.clone(), state: Mutex::default() }
     }
 
+    /// Makes this one of `count` writers that together buffer as much as one does.
+    pub fn one_of(self, count: usize) -> Self {
+        self.state().buffer.siblings = count - 1;
+        self
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Adds rows in the spec's schema. Within a file, batches stand in the order of `sequence`.
@@ -74,12 +81,7 @@ impl TableWriter {
             state.plan(plans);
             state.planned.len()
         };
-        std::thread::scope(|scope| {
-            let helpers: Vec<_> =
-                (1..threads.min(planned)).map(|_| scope.spawn(|| self.write_planned())).collect();
-            self.write_planned()?;
-            helpers.into_iter().try_for_each(|helper| helper.join().expect("an encoder panicked"))
-        })?;
+        on_threads(threads.min(planned), || self.write_planned())?;
         self.await_uploads(0)?;
         let mut state = self.state();
         state.files.sort_by_key(|(number, _)| *number);

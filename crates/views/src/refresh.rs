@@ -107,7 +107,10 @@ fn group(slices: Vec<Slice>, bytes_per_group: u64) -> Vec<Vec<Slice>> {
     for slice in slices {
         match groups.last_mut().filter(|_| bytes < bytes_per_group) {
             Some(group) => group.push(slice),
-            None => (bytes, _) = (0, groups.push(vec![slice])),
+            None => {
+                groups.push(vec![slice]);
+                bytes = 0;
+            }
         }
         bytes += slice.bytes;
     }

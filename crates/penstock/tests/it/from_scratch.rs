@@ -23,7 +23,7 @@ const TABLES: &str = "
     CREATE TABLE d (k BIGINT PRIMARY KEY, v BIGINT) WITH (files = 'data/d.csv', on_change = 'replace');";
 
 /// Queries with the columns `t`, `k` and `v`, over `$1` and `$2`, which have them too.
-const SHAPES: [&str; 27] = [
+const SHAPES: [&str; 28] = [
     "SELECT $BUCKET AS t, k, sum(v) AS v FROM $1 GROUP BY 1, 2",
     "SELECT $BUCKET AS t, k % 2 AS k, count(*) AS v FROM $1 GROUP BY 1, 2 HAVING count(*) < 9",
     "SELECT t $SIGN $SHIFT AS t, k, v FROM $1 WHERE v % 3 <> 0",
@@ -44,6 +44,7 @@ const SHAPES: [&str; 27] = [
     "WITH x AS (SELECT *, $BUCKET AS p FROM $1) SELECT t, k, sum(v) OVER (PARTITION BY k, p) AS v FROM x",
     "SELECT t, count(*) OVER (PARTITION BY $BUCKET) AS k, max(v) OVER (PARTITION BY $BUCKET) AS v FROM $1",
     "SELECT DISTINCT ON ($BUCKET, k) t, k, v FROM $1 ORDER BY $BUCKET, k, v, t",
+    "SELECT t, k, x.v + y.v AS v FROM (SELECT $BUCKET AS t, k, v FROM $1) x $JOIN $2 y USING (t, k)",
     "SELECT DISTINCT $BUCKET AS t, k, 0 AS v FROM $1",
     "SELECT t, unnest([k, k + 1]) AS k, v FROM $1",
     "SELECT t, k, count(*) OVER (PARTITION BY k ORDER BY t) AS v FROM $1",

@@ -6,3 +6,4 @@ mod from_scratch;
 mod large;
 mod project;
 mod slt;
+mod stored_formats;

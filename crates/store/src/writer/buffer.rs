@@ -97,6 +97,8 @@ impl FilePlan {
 
 #[derive(Default)]
 pub(super) struct Buffer {
+    /// How many other buffers fill at the same time, and share the memory.
+    pub siblings: usize,
     pieces: Vec<Piece>,
     held_bytes: usize,
     sizes: BTreeMap<Instant, usize>,
@@ -115,7 +117,8 @@ impl Buffer {
         if self.touched.iter().count() > 2 * MAX_TOUCHED_RANGES {
             self.touched = self.touched.coarsen(MAX_TOUCHED_RANGES);
         }
-        if self.held_bytes < BUFFER_BYTES {
+        let capacity = BUFFER_BYTES / (1 + self.siblings);
+        if self.held_bytes < capacity {
             return Vec::new();
         }
         // Input mostly runs forward in time, so the last cluster is likely to grow still.
@@ -123,8 +126,8 @@ impl Buffer {
         let last = clusters[clusters.len() - 1].0;
         let growing: Vec<Piece> =
             self.pieces.iter().filter_map(|piece| piece.within(last)).collect();
-        let growing_bytes = growing.iter().map(|piece| piece.bytes).sum();
-        if growing_bytes > MAX_FILE_BYTES {
+        let growing_bytes: usize = growing.iter().map(|piece| piece.bytes).sum();
+        if 3 * growing_bytes > 2 * capacity {
             return self.drain();
         }
         let plans = self.plan(&clusters[..clusters.len() - 1]);
@@ -135,7 +138,7 @@ impl Buffer {
 
     pub fn drain(&mut self) -> Vec<FilePlan> {
         let plans = self.plan(&self.clusters());
-        *self = Buffer { touched: std::mem::take(&mut self.touched), ..Buffer::default() };
+        (self.pieces, self.held_bytes, self.sizes) = Default::default();
         plans
     }
 

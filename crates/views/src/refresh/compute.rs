@@ -1,12 +1,13 @@
 //! Runs slices side by side, and tries smaller or slower ways with those that fail.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use datafusion::common::DataFusionError;
 use penstock_ingest::Progress;
 use penstock_query::{Effort, Session, conform, is_out_of_memory, message};
+use penstock_store::threads::{lock, on_threads};
 use penstock_store::{DataFile, Snapshot, TableWriter, Written};
 use penstock_timeline::RangeSet;
 
@@ -51,23 +52,14 @@ struct Work {
 /// The outer error is a failure to write, the inner one a failure of the query.
 type Attempt = Result<Result<(Written, u64), DataFusionError>>;
 
-fn lock(work: &Mutex<Work>) -> MutexGuard<'_, Work> {
-    work.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Computation<'_> {
     pub fn run(&self, slices: Vec<Slice>) -> Result<Outcome> {
         let threads = self.session.threads;
         let workers = slices.len().clamp(1, threads.min(MAX_CONCURRENT_SLICES));
         let work = Mutex::new(Work { queue: slices.into(), ..Work::default() });
-        let drain = || self.drain(&work, Effort { threads: threads / workers, hash_joins: true });
-        let finished = std::thread::scope(|scope| {
-            let helpers: Vec<_> = (1..workers).map(|_| scope.spawn(drain)).collect();
-            drain()?;
-            helpers.into_iter().try_for_each(|helper| helper.join().expect("a refresh panicked"))
-        });
-        let Work { oversized, mut outcome, .. } =
-            work.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let effort = Effort { threads: threads / workers, hash_joins: true };
+        let finished = on_threads(workers, || self.drain(&work, effort));
+        let Work { oversized, mut outcome, .. } = std::mem::take(&mut *lock(&work));
         let sort_merge = |slice| {
             let attempt = self.attempt(slice, Effort { threads, hash_joins: false })?;
             self.settle(&mut outcome, slice, attempt)
@@ -105,7 +97,9 @@ impl Computation<'_> {
             Ok(batches) => batches,
             Err(error) => return Ok(Err(error)),
         };
-        let (writer, mut rows) = (TableWriter::new(self.snapshot, &self.view.spec), 0);
+        let writer = TableWriter::new(self.snapshot, &self.view.spec)
+            .one_of(self.session.threads / effort.threads);
+        let mut rows = 0;
         for batch in batches {
             match batch.and_then(|batch| conform(&batch, &self.view.spec.schema)) {
                 Ok(batch) => {
