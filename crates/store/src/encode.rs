@@ -1,8 +1,8 @@
 //! Arrow batches to one Parquet file.
 //!
 //! Encoding is most of a load's work. The `parquet` crate writes the file, its page headers and
-//! every unusual column; the pages of plain numbers and text are filled here, several times
-//! faster, as a whole column is in memory and its encoding can be chosen once.
+//! every unusual column; the pages of plain numbers and text are filled here, as a whole column
+//! is in memory and its encoding can be chosen once.
 
 mod dictionary;
 mod numbers;
