@@ -4,7 +4,7 @@ use std::sync::Arc;
 use crate::{Error, Layout, MAX_RECORD_BYTES};
 
 /// Small enough that a chunk is still in the processor's cache when it is decoded.
-const CHUNK_BYTES: usize = 1 << 20;
+pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 
 /// Whole records, in the buffer given to [`Chunker::next`].
 #[derive(Clone, Copy, Debug)]

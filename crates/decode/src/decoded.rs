@@ -24,6 +24,8 @@ pub struct Reject {
     pub reason: String,
     /// The line where the record starts; in Parquet, its row. Both count from 1.
     pub line: u64,
+    /// Its bytes within its piece of input.
+    pub place: Range<usize>,
 }
 
 pub(crate) enum Origin<'a> {
@@ -56,6 +58,11 @@ impl Decoded<'_> {
         self.spans.len()
     }
 
+    /// Each row's bytes within its piece of input.
+    pub fn places(&self) -> impl Iterator<Item = Range<usize>> {
+        self.spans.iter().map(|span| span.bytes())
+    }
+
     /// Each row's record as it was written.
     pub fn raw(&self) -> ArrayRef {
         let text = |&span: &Span| String::from_utf8_lossy(&self.record(span)).into_owned();
@@ -81,7 +88,7 @@ impl Decoded<'_> {
                 }
                 Origin::Rows { first_row, .. } => first_row + span.start as u64,
             };
-            Reject { raw: self.record(span).into_owned(), reason, line }
+            Reject { raw: self.record(span).into_owned(), reason, line, place: span.bytes() }
         };
         rejects.into_iter().map(locate).collect()
     }

@@ -9,7 +9,7 @@ use crate::json::Framing;
 use crate::{Error, Target, open_text};
 
 /// How much of a file's start is examined to learn its layout.
-const HEAD_BYTES: u64 = 256 << 10;
+pub(crate) const HEAD_BYTES: u64 = 256 << 10;
 
 /// A format, and all that the start of one file says about how it is written.
 #[derive(Debug)]
@@ -25,9 +25,18 @@ pub enum Layout {
 impl Layout {
     /// The table's format decides, then the file's extension, then its first bytes.
     pub fn of_file(path: &Path, target: &Target) -> Result<Self, Error> {
-        let (head, options) = (&head(path)?, &target.options);
-        let format = options.format.or_else(|| Format::from_path(path));
-        let format = format.or_else(|| self_describing(head)).unwrap_or(Format::Csv);
+        Self::of_head(&head(path)?, Format::from_path(path), target)
+    }
+
+    /// `labelled` is the format that the content's name or media type gives.
+    pub(crate) fn of_head(
+        head: &[u8],
+        labelled: Option<Format>,
+        target: &Target,
+    ) -> Result<Self, Error> {
+        let options = &target.options;
+        let format =
+            options.format.or(labelled).or_else(|| self_describing(head)).unwrap_or(Format::Csv);
         if format.is_log() && ends_lines_with_returns(head) {
             return Err(Error::Unreadable(
                 "its lines end in carriage returns; convert them to newlines".into(),

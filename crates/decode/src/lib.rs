@@ -3,6 +3,7 @@
 //! A [`Chunker`] cuts a file at record boundaries, which is cheap and sequential. Any number of
 //! [`Decoder`]s then turn the chunks into columns, directed by the table's schema.
 
+mod body;
 mod chunks;
 mod column;
 mod csv;
@@ -25,13 +26,14 @@ mod value;
 use penstock_project::{InputOptions, Member, Table};
 use penstock_timeline::Zone;
 
+pub use body::{Body, MAX_CONTENT_BYTES};
 pub use chunks::{Chunk, Chunker};
 pub use decoded::{Decoded, Reject};
 pub use decoder::Decoder;
 pub use infer::{infer, infer_time};
 pub use layout::Layout;
 pub use source::{Piece, Source};
-pub use text::open_text;
+pub use text::{Compression, open_text};
 pub use value::time::TimeParser;
 
 /// The longest record. A longer one fails its file, as it is no line-based input at all.
@@ -68,6 +70,8 @@ pub enum Error {
     Arrow(#[from] arrow::error::ArrowError),
     #[error("the record at line {line} is longer than the limit of {} MiB", MAX_RECORD_BYTES >> 20)]
     RecordTooLong { line: u64 },
+    #[error("decompressed, it is larger than the limit of {} MiB", MAX_CONTENT_BYTES >> 20)]
+    TooLarge,
     #[error("{0}")]
     Unreadable(String),
 }

@@ -13,6 +13,7 @@ use arrow::json::writer::{EncoderOptions, LineDelimited, NullableEncoder, make_e
 use parquet::arrow::arrow_reader::{
     ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
+use parquet::file::reader::ChunkReader;
 use penstock_project::ColumnType;
 use penstock_timeline::{CALENDAR, Zone};
 
@@ -32,10 +33,16 @@ pub(crate) fn open(path: &Path) -> Result<ParquetRecordBatchReader, Error> {
         }
         (_, false) => File::open(path)?,
     };
+    Ok(reader(file)?.build()?)
+}
+
+pub(crate) fn reader<T: ChunkReader + 'static>(
+    content: T,
+) -> Result<ParquetRecordBatchReaderBuilder<T>, Error> {
     // Without the writer's Arrow hints, all text is one type and none is a dictionary.
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(file, options)?;
-    Ok(builder.with_batch_size(BATCH_ROWS).build()?)
+    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(content, options)?;
+    Ok(builder.with_batch_size(BATCH_ROWS))
 }
 
 pub(crate) fn read<'a>(

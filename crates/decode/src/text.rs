@@ -7,18 +7,44 @@ pub type Text = Box<dyn Read + Send>;
 
 /// A file's content: decompressed, and as UTF-8 without a byte order mark if it had one.
 pub fn open_text(path: &Path) -> io::Result<Text> {
-    let mut decoder = DecodeReaderBytesBuilder::new();
-    Ok(Box::new(decoder.utf8_passthru(true).strip_bom(true).build(decompress(path)?.0)))
+    Ok(Box::new(as_utf8(decompress(path)?.0)))
+}
+
+pub(crate) fn as_utf8(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
 }
 
 /// The file's bytes, and whether it was compressed.
 pub(crate) fn decompress(path: &Path) -> io::Result<(Text, bool)> {
     let mut file = BufReader::new(std::fs::File::open(path)?);
-    Ok(match file.fill_buf()? {
-        [0x1f, 0x8b, ..] => (Box::new(flate2::bufread::MultiGzDecoder::new(file)), true),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            (Box::new(zstd::Decoder::with_buffer(file)?), true)
-        }
-        _ => (Box::new(file), false),
+    Ok(match Compression::of(file.fill_buf()?) {
+        Some(compression) => (compression.reader(file)?, true),
+        None => (Box::new(file), false),
     })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Compression {
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    /// What the first bytes of some content show.
+    pub fn of(start: &[u8]) -> Option<Self> {
+        match start {
+            [0x1f, 0x8b, ..] => Some(Compression::Gzip),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                Some(Compression::Zstd)
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn reader(self, compressed: impl BufRead + Send + 'static) -> io::Result<Text> {
+        Ok(match self {
+            Compression::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(compressed)),
+            Compression::Zstd => Box::new(zstd::Decoder::with_buffer(compressed)?),
+        })
+    }
 }

@@ -2,9 +2,10 @@
 //! is refused.
 
 use anyhow::Result;
-use penstock_ingest::{Stored, specs};
+use penstock_ingest::{PinnedTable, Stored, specs};
 use penstock_project::{Diagnostic, Name, Site, Table, hidden};
-use penstock_store::{Snapshot, TableSpec, type_name};
+use penstock_store::{Pinned, Snapshot, TableSpec, type_name};
+use penstock_views::Materialized;
 
 use crate::Engine;
 use crate::state::State;
@@ -13,14 +14,44 @@ impl Engine {
     /// For each table, what applying its definition would do, in words.
     pub(crate) fn check_definitions(&self, state: &State) -> Result<Vec<Vec<String>>, Diagnostic> {
         let definitions = &self.project.definitions;
-        let materialized = definitions.views.iter().filter(|view| view.materialized);
-        for (view, snapshot) in materialized.zip(&state.views) {
-            if snapshot.ledger.view.is_none() && !snapshot.files.is_empty() {
+        let is_rebuilt = |(view, stored): &(&Materialized, &Pinned)| {
+            stored.snapshot.ledger.view.as_ref().is_none_or(|it| it.definition != view.definition)
+        };
+        for (view, Pinned { snapshot, .. }) in
+            self.views.iter().zip(&state.derived).filter(is_rebuilt)
+        {
+            let Some(stored) = &snapshot.ledger.view else {
+                if snapshot.files.is_empty() {
+                    continue;
+                }
                 return Err(self.refusal(
                     &view.site,
                     &[&view.name],
                     "the lake holds a table of this name",
                 ));
+            };
+            // The ledger knows what was frozen at its last commit; more may have expired since.
+            let inputs = self
+                .relations(state)
+                .filter(|(name, ..)| snapshot.ledger.consumed.contains_key(&name.to_string()));
+            let expired = inputs.map(|(name, _, input)| {
+                match view.scans.iter().find(|it| it.input == name) {
+                    Some(scan) if scan.map.earliest.is_some() => {
+                        view.affected(scan, &input.snapshot.expired())
+                    }
+                    _ => input.snapshot.expired(),
+                }
+            });
+            let frozen = expired.fold(stored.frozen.clone(), |all, more| all.union(&more));
+            if snapshot.files_within(&frozen).next().is_some() {
+                let message = format!(
+                    "`{}` cannot be rebuilt for this definition: it has frozen intervals, whose input has expired",
+                    view.name
+                );
+                return Err(view
+                    .site
+                    .error(message)
+                    .help("undo the change, and give the new query a name of its own"));
             }
         }
         definitions
@@ -31,12 +62,16 @@ impl Engine {
             .collect()
     }
 
-    fn table_changes(&self, table: &Table, stored: &Stored) -> Result<Vec<String>, Diagnostic> {
+    fn table_changes(
+        &self,
+        table: &Table,
+        stored: &PinnedTable,
+    ) -> Result<Vec<String>, Diagnostic> {
         let specs = specs(table, self.zone());
         let names: Vec<&Name> = specs.iter().map(|(name, _)| name).collect();
         let mut changes = Vec::new();
-        for ((_, declared), snapshot) in specs.iter().zip(stored.snapshots()) {
-            let more = differences(table, snapshot, declared)
+        for ((_, declared), pinned) in specs.iter().zip(stored.parts()) {
+            let more = differences(table, pinned, declared)
                 .map_err(|(site, why)| self.refusal(site, &names, &why))?;
             changes.extend(
                 more.into_iter().filter(|change| !changes.contains(change)).collect::<Vec<_>>(),
@@ -54,6 +89,16 @@ impl Engine {
             "undo the change or choose another name; to start afresh from the input files, delete {}",
             folders.join(" and ")
         ))
+    }
+
+    pub(crate) fn apply_definitions(&self) -> Result<()> {
+        self.check_definitions(&self.state()?)?;
+        (0..self.project.definitions.tables.len()).try_for_each(|at| {
+            self.change_table(at, &(), |loader, stored| {
+                self.apply_definition(loader.table, stored)?;
+                loader.complete(stored)
+            })
+        })
     }
 
     /// Creates the table, or commits a change that [`Engine::check_definitions`] has allowed.
@@ -98,14 +143,16 @@ fn keeping_raw(snapshot: &Snapshot, mut declared: TableSpec) -> TableSpec {
 
 fn differences<'a>(
     table: &'a Table,
-    snapshot: &Snapshot,
+    Pinned { snapshot, tail }: &Pinned,
     declared: &TableSpec,
 ) -> Result<Vec<String>, (&'a Site, String)> {
     let (stored, declared) = (&snapshot.spec, &keeping_raw(snapshot, declared.clone()));
     match snapshot.version {
         None => return Ok(vec!["create".into()]),
         Some(_) if stored == declared => return Ok(Vec::new()),
-        Some(_) if snapshot.files.is_empty() => return Ok(vec!["change the definition".into()]),
+        Some(_) if snapshot.files.is_empty() && tail.is_empty() => {
+            return Ok(vec!["change the definition".into()]);
+        }
         Some(_) => {}
     }
     let refuse = |why: &str| Err((&table.site, why.to_owned()));

@@ -1,42 +1,67 @@
 //! An open project, and the one API through which anything reads or changes it.
 
 mod evolve;
+mod expiry;
+mod history;
+mod housekeeping;
 mod init;
+mod intake;
+mod local;
+mod metrics;
+mod pass;
 mod plan;
 mod run;
+mod service;
 mod sql;
 mod state;
 mod status;
+mod timekeeper;
 mod times;
+mod troubles;
+mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use penstock_ingest::{Folder, specs};
 use penstock_project::{Definitions, Project, Settings};
 use penstock_query::{Catalog, Rules, Session};
-use penstock_store::{DurableFolder, Lake, Snapshot, WriterLock};
+use penstock_store::{DurableFolder, Lake, Snapshot};
 use penstock_timeline::{Clock, SystemClock, Zone};
-use penstock_views::Materialized;
-use tokio::runtime::Runtime;
+use penstock_views::{Materialized, Partials};
+use penstock_wal::{Disk, LocalDisk};
 
+pub use expiry::Expiry;
+pub use housekeeping::Chore;
 pub use init::{Started, init};
-pub use penstock_ingest::{LoadReport, Progress, RejectNote};
+pub use intake::Cost;
+pub use metrics::Metrics;
+pub use pass::{RunReport, TableRun, ViewRun};
+pub use penstock_ingest::{Identity, LoadReport, Progress, Receipt, Refusal, RejectNote, Request};
+pub use penstock_query::{Parameters, Stop};
+pub use penstock_store::type_name;
 pub use plan::{EventCost, Plan, Reach, TablePlan, ViewAction, ViewPlan};
-pub use run::{LoadSource, RunReport, TableRun, ViewRun};
-pub use sql::{Answer, Caveat, Statement};
+pub use run::LoadSource;
+pub use service::Service;
+pub use sql::{Answer, Caller, Caveat, Statement};
 pub use status::{Kind, Open, RelationStatus, Status};
 pub use times::{Span, Time};
 
-/// What a project runs on. Tests move the clock and fail the storage.
+use local::LocalState;
+use timekeeper::Timekeeper;
+use writer::{Custody, Writer};
+
+/// What a project runs on. Tests move the clock, fail the storage and cut the disk's power.
 #[derive(Clone)]
 pub struct Host {
     pub clock: Arc<dyn Clock>,
     pub threads: usize,
     pub storage: Arc<WrapStorage>,
+    /// Holds the log.
+    pub disk: Arc<dyn Disk>,
 }
 
 /// Given the lake's storage, returns the storage to use.
@@ -44,8 +69,12 @@ pub type WrapStorage = dyn Fn(Arc<dyn ObjectStore>) -> Arc<dyn ObjectStore> + Se
 
 impl Default for Host {
     fn default() -> Self {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        Host { clock: Arc::new(SystemClock), threads, storage: Arc::new(|storage| storage) }
+        Host {
+            clock: Arc::new(SystemClock),
+            threads: std::thread::available_parallelism().map_or(1, usize::from),
+            storage: Arc::new(|storage| storage),
+            disk: Arc::new(LocalDisk),
+        }
     }
 }
 
@@ -55,16 +84,31 @@ pub enum Access {
     Read,
     /// Holds the lake's lock for as long as the engine lives.
     Write,
+    /// As `Write`, and takes events, with the definitions applied. Queries are logged, and get
+    /// memory and threads of their own.
+    Serve,
 }
 
 pub struct Engine {
     project: Project,
     folder: Folder,
+    local: LocalState,
+    timekeeper: Arc<Timekeeper>,
+    /// For the engine's own work, and in a command for its queries too.
     session: Session,
+    serving: Option<Serving>,
     /// In dependency order.
     views: Vec<Materialized>,
-    lock: Option<WriterLock>,
+    writer: Option<Writer>,
+    /// Ends the loads, refreshes and housekeeping under way. A flush goes on.
+    winding_down: Stop,
     /// Last, as the fields above may use it while they are dropped.
+    _runtime: Runtime,
+}
+
+struct Serving {
+    session: Session,
+    partials: Partials,
     _runtime: Runtime,
 }
 
@@ -76,59 +120,132 @@ impl Engine {
         access: Access,
         host: &Host,
     ) -> Result<Self> {
-        Self::new(Project::read(root, environment)?, access, host)
+        Self::new(Project::read(root, environment)?, access, host, None)
     }
 
     /// An engine with no tables, for querying the files in `root`.
     pub fn without_project(root: &Path, host: &Host) -> Result<Self> {
         let root = fs_err::canonicalize(root)?;
+        let (settings, definitions) = (Settings::default(), Definitions::default());
         Self::new(
-            Project { root, settings: Settings::default(), definitions: Definitions::default() },
+            Project { root, settings, definitions, sources: Vec::new() },
             Access::Read,
             host,
+            None,
         )
     }
 
-    fn new(project: Project, access: Access, host: &Host) -> Result<Self> {
-        let folder =
-            Folder { root: project.root.clone(), lake: project.root.join(&project.settings.lake) };
-        let lock =
-            (access == Access::Write).then(|| WriterLock::acquire(&folder.lake)).transpose()?;
+    /// A writer takes the lake's lock, unless it follows a `previous` one in this process.
+    fn new(
+        project: Project,
+        access: Access,
+        host: &Host,
+        previous: Option<&Engine>,
+    ) -> Result<Self> {
+        let settings = &project.settings;
+        let folder = Folder { root: project.root.clone(), lake: project.root.join(&settings.lake) };
+        let custody = match (access, previous) {
+            (Access::Read, _) => None,
+            (_, Some(previous)) => Some(previous.writer()?.custody.clone()),
+            (_, None) => Some(Arc::new(Custody::acquire(&folder.lake)?)),
+        };
         let storage: Arc<dyn ObjectStore> = match folder.lake.try_exists()? {
             true => Arc::new(DurableFolder::new(&folder.lake)?),
             false => Arc::new(InMemory::new()),
         };
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        if access == Access::Write {
-            // Each thread that reads or writes a file keeps memory of its own in the allocator.
-            runtime.max_blocking_threads(host.threads + 2);
-        }
-        let runtime = runtime.worker_threads(host.threads).enable_time().build()?;
-        let (clock, zone) = (host.clock.clone(), project.settings.zone);
+        // Each thread that reads or writes a file keeps memory of its own in the allocator.
+        let runtime = Runtime::new(host.threads, custody.as_ref().map(|_| host.threads + 2))?;
         let lake = Lake {
             storage: (host.storage)(storage),
-            runtime: runtime.handle().clone(),
-            clock,
-            zone,
+            runtime: runtime.handle(),
+            clock: host.clock.clone(),
+            zone: settings.zone,
+            held: custody.as_ref().map(|it| it.held.clone()).unwrap_or_default(),
         };
-        let memory = match access {
-            Access::Read => project.settings.query_memory,
-            Access::Write => project.settings.refresh_memory,
-        };
+        let memory =
+            if custody.is_some() { settings.refresh_memory } else { settings.query_memory };
         let session = Session::new(&lake, memory, host.threads)?;
-        let mut catalog = Catalog::default();
-        for table in &project.definitions.tables {
-            Rules::new(&session, table)?;
-            for (name, spec) in specs(table, zone) {
-                let empty = Snapshot::unborn(&lake, &name.schema, &name.name, spec);
-                catalog.add_table(name, empty);
-            }
+        let serving = (access == Access::Serve).then(|| {
+            let runtime = Runtime::new(host.threads, None)?;
+            let lake = Lake { runtime: runtime.handle(), ..lake.clone() };
+            let session = Session::new(&lake, settings.query_memory, host.threads)?;
+            anyhow::Ok(Serving { session, partials: Partials::default(), _runtime: runtime })
+        });
+        let local = LocalState::of(&project, host.disk.clone());
+        let mut engine = Engine {
+            views: compile(&session, &project.definitions)?,
+            timekeeper: match previous {
+                Some(previous) => previous.timekeeper.clone(),
+                None => Arc::new(Timekeeper::new(host.clock.clone(), &local, custody.is_some())),
+            },
+            serving: serving.transpose()?,
+            writer: None,
+            winding_down: Stop::new(),
+            project,
+            folder,
+            local,
+            session,
+            _runtime: runtime,
+        };
+        engine.check_retentions()?;
+        engine.writer = custody.map(|custody| Writer::open(&engine, custody)).transpose()?;
+        if access == Access::Serve {
+            engine.apply_definitions()?;
         }
-        let views = penstock_views::compile(&session, &project.definitions.views, &mut catalog)?;
-        Ok(Engine { project, folder, session, views, lock, _runtime: runtime })
+        Ok(engine)
+    }
+
+    fn writer(&self) -> Result<&Writer> {
+        self.writer.as_ref().context("the project was opened for reading only")
     }
 
     pub fn zone(&self) -> Zone {
         self.session.lake.zone
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.project.settings
+    }
+
+    /// Ends a pause that a jump of the clock has caused.
+    pub fn trust_clock(&self) {
+        self.timekeeper.trust();
+    }
+}
+
+fn compile(session: &Session, definitions: &Definitions) -> Result<Vec<Materialized>> {
+    let (mut catalog, lake) = (Catalog::default(), &session.lake);
+    for table in &definitions.tables {
+        Rules::new(session, table)?;
+    }
+    let tables = definitions.tables.iter().flat_map(|table| specs(table, lake.zone));
+    for (name, spec) in tables.chain(history::specs(lake.zone)) {
+        let empty = Snapshot::unborn(lake, &name.schema, &name.name, spec);
+        catalog.add_table(name, Arc::new(empty).into());
+    }
+    Ok(penstock_views::compile(session, &definitions.views, &mut catalog)?)
+}
+
+/// A Tokio runtime that any thread may drop, even one of another runtime.
+struct Runtime(Option<tokio::runtime::Runtime>);
+
+impl Runtime {
+    fn new(threads: usize, blocking_threads: Option<usize>) -> Result<Self> {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        blocking_threads.map(|most| builder.max_blocking_threads(most));
+        builder.worker_threads(threads).thread_stack_size(sql::STACK_BYTES).enable_time();
+        Ok(Runtime(Some(builder.build()?)))
+    }
+
+    fn handle(&self) -> tokio::runtime::Handle {
+        self.0.as_ref().expect("it is there until the drop").handle().clone()
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
     }
 }

@@ -1,21 +1,23 @@
 //! What `run` would do, and what a new event costs each view.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use object_store::path::Path;
-use penstock_ingest::specs;
 use penstock_project::Name;
 use penstock_timeline::{Instant, Range, is_finite};
 use penstock_views::{Materialized, Scan};
 use serde::Serialize;
 
-use crate::{Engine, Span};
+use crate::state::Forecast;
+use crate::{Engine, Expiry, Span};
 
 #[derive(Serialize)]
 pub struct Plan {
     pub tables: Vec<TablePlan>,
     pub views: Vec<ViewPlan>,
+    /// What each retention deletes, once the views that read those rows have published them.
+    pub expiring: BTreeMap<String, Expiry>,
     /// In the lake, but no longer defined. Their data stays.
     pub undefined: Vec<String>,
 }
@@ -73,19 +75,22 @@ impl Engine {
         for ((table, stored), changes) in
             definitions.tables.iter().zip(&state.tables).zip(self.check_definitions(&state)?)
         {
-            let unread = self.folder.unread(&table.files, &stored.appended.ledger.files)?;
+            let unread =
+                self.folder.unread(&table.files, &stored.appended.snapshot.ledger.files)?;
             if !unread.is_empty() {
-                changing.extend(specs(table, self.zone()).into_iter().map(|(name, _)| name));
+                changing.extend(table.stored_names());
             }
             let bytes = unread.iter().map(|input| input.stamp.size).sum();
             let files = unread.into_iter().map(|input| input.name).collect();
             tables.push(TablePlan { name: table.name.to_string(), changes, files, bytes });
         }
-        let (schedules, standings) = self.forecast(&state);
+        let Forecast { schedules, standings } = self.forecast(&state, |_| true);
         let mut views = Vec::new();
-        for ((view, snapshot), schedule) in self.views.iter().zip(&state.views).zip(schedules) {
+        for ((view, stored), schedule) in
+            self.views.iter().zip(&state.derived).zip(schedules.into_iter().flatten())
+        {
             let due = Span::all(&standings[&view.name].pending);
-            let action = match snapshot.version {
+            let action = match stored.snapshot.version {
                 None => ViewAction::Build,
                 Some(_) if schedule.is_rebuild => ViewAction::Rebuild,
                 Some(_)
@@ -110,7 +115,17 @@ impl Engine {
                 inputs,
             });
         }
-        Ok(Plan { tables, views, undefined: self.undefined(&standings.into_keys().collect())? })
+        let mut expiring = BTreeMap::new();
+        for (name, place, stored) in self.relations(&state) {
+            let expiry = self.coming_expiry(place, &stored.snapshot, state.now)?;
+            expiring.extend(expiry.map(|expiry| (name.to_string(), expiry)));
+        }
+        Ok(Plan {
+            tables,
+            views,
+            expiring,
+            undefined: self.undefined(&standings.into_keys().collect())?,
+        })
     }
 
     fn undefined(&self, defined: &HashSet<Name>) -> Result<Vec<String>> {

@@ -1,22 +1,30 @@
 //! Users' queries.
 
+mod answer;
+
 use std::collections::HashSet;
 
-use anyhow::{Result, anyhow};
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use anyhow::{Result, bail};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::{Span as SqlSpan, Token, Tokenizer};
-use penstock_ingest::{RejectNote, specs};
-use penstock_project::{Name, Site, SourceFile, SqlDialect};
+use penstock_project::{Name, Site, SourceFile, SqlDialect, relations_read};
 use penstock_query::{
-    Catalog, Effort, FileRejects, FileTable, Rows, StoredTable, is_out_of_memory, message,
+    Catalog, Effort, FileRejects, FileTable, Parameters, Session, Stop, StoredTable,
+    is_out_of_memory,
 };
+use penstock_timeline::{END, Instant, RangeSet, is_finite};
+use penstock_views::Live;
 
-use crate::state::State;
-use crate::{Engine, Open};
+pub use answer::{Answer, Caveat};
+
+use crate::state::{Forecast, Place, State};
+use crate::{Engine, Time, history};
+use answer::{LogEntry, query_error};
+
+/// Of a thread that plans or runs a query. A long chain of operators is a deep tree.
+pub(crate) const STACK_BYTES: usize = 64 << 20;
 
 /// One parsed statement.
 pub struct Statement {
@@ -39,131 +47,236 @@ impl Statement {
             .map(|syntax| Statement { syntax, site: site.clone() })
             .collect())
     }
-}
 
-/// A query's rows, computed as they are read.
-pub struct Answer {
-    pub schema: SchemaRef,
-    first: Option<RecordBatch>,
-    rest: Rows,
-    caveats: Vec<Caveat>,
-    file_rejects: FileRejects,
-}
-
-/// Something that the rows leave out.
-pub enum Caveat {
-    Open { view: String, open: Open },
-    Behind { relation: String, why: String },
-    Rejected { count: u64, first: RejectNote },
-}
-
-impl Answer {
-    /// Complete once the rows have been read.
-    pub fn into_caveats(mut self) -> Vec<Caveat> {
-        self.caveats.extend(
-            self.file_rejects
-                .take()
-                .into_iter()
-                .map(|(count, first)| Caveat::Rejected { count, first }),
-        );
-        self.caveats
+    fn one(sql: &str, parameters: &Parameters) -> Result<Statement> {
+        let Ok([mut statement]) = <[_; 1]>::try_from(Statement::parse(sql)?) else {
+            bail!("expected one statement");
+        };
+        penstock_query::bind(&mut statement.syntax, parameters, &statement.site)?;
+        Ok(statement)
     }
 }
 
-impl Iterator for Answer {
-    type Item = Result<RecordBatch>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        self.first.take().map(Ok).or_else(|| Some(self.rest.next()?.map_err(query_error)))
-    }
+/// Who asks.
+#[derive(Clone)]
+pub struct Caller {
+    pub interface: &'static str,
+    pub may_read_files: bool,
+    pub stop: Stop,
+    /// When the caller will cancel `stop`, if the query has not ended.
+    pub deadline: Option<std::time::Instant>,
 }
 
-fn query_error(error: datafusion::common::DataFusionError) -> anyhow::Error {
-    match is_out_of_memory(&error) {
-        true => anyhow!("the query needs more memory than `query_memory` in penstock.toml allows"),
-        false => anyhow!(message(&error)),
+impl Caller {
+    /// The user who runs Penstock.
+    pub fn command_line() -> Self {
+        Caller { interface: "cli", may_read_files: true, stop: Stop::new(), deadline: None }
+    }
+
+    /// For the thread that is to call the engine.
+    pub fn thread() -> std::thread::Builder {
+        std::thread::Builder::new().stack_size(STACK_BYTES)
     }
 }
 
 impl Engine {
-    /// Runs a statement on what the lake holds now.
-    pub fn query(&self, Statement { mut syntax, site }: Statement) -> Result<Answer> {
+    /// Runs a statement on everything that has been acknowledged by now.
+    pub fn query(&self, statement: Statement, caller: &Caller) -> Result<Answer> {
+        let sql = statement.site.file.clone();
+        self.logged(&sql.text, caller, || self.answer(statement, caller))
+    }
+
+    /// The same for the one statement in `sql`.
+    pub fn query_text(
+        &self,
+        sql: &str,
+        parameters: &Parameters,
+        caller: &Caller,
+    ) -> Result<Answer> {
+        self.logged(sql, caller, || self.answer(Statement::one(sql, parameters)?, caller))
+    }
+
+    fn logged(
+        &self,
+        sql: &str,
+        caller: &Caller,
+        answer: impl FnOnce() -> Result<Answer>,
+    ) -> Result<Answer> {
+        let entry =
+            self.writer.as_ref().filter(|_| self.serving.is_some()).map(|writer| LogEntry {
+                custody: writer.custody.clone(),
+                started: self.stopwatch(),
+                caller: caller.clone(),
+                sql: sql.into(),
+                rows: 0,
+                outcome: None,
+            });
+        match answer() {
+            Ok(answer) => Ok(Answer { entry, ..answer }),
+            Err(error) => {
+                entry.into_iter().for_each(|entry| entry.end(Some(&error)));
+                Err(error)
+            }
+        }
+    }
+
+    fn answer(&self, Statement { mut syntax, site }: Statement, caller: &Caller) -> Result<Answer> {
+        let session =
+            self.serving.as_ref().map_or(&self.session, |it| &it.session).until(&caller.stop);
+        let named = self.named_by(&syntax);
+        if named.iter().flatten().any(|name| name.schema == history::SCHEMA) {
+            // History that cannot be written must not keep anyone from reading why.
+            let _ = self.write_history();
+        }
         let state = self.state()?;
-        let (mut catalog, file_rejects) = (self.stored_catalog(&state), FileRejects::default());
-        FileTable::add_all(
-            &self.session,
-            &mut syntax,
-            &site,
-            &self.folder,
-            &mut catalog,
-            &file_rejects,
-        )?;
-        let plan = self.session.plan(&catalog, syntax, &site)?;
+        let (mut catalog, file_rejects) =
+            (self.stored_catalog(&session, &state, named)?, FileRejects::default());
+        if caller.may_read_files {
+            FileTable::add_all(
+                &session,
+                &mut syntax,
+                &site,
+                &self.folder,
+                &mut catalog,
+                &file_rejects,
+            )?;
+        }
+        let plan = session.plan(&catalog, syntax, &site)?;
+        let scanned = tables_scanned(&plan);
+        let mut needed: HashSet<&Name> = scanned.iter().map(|(name, _)| name).collect();
+        for view in self.views.iter().rev() {
+            if needed.contains(&view.name) {
+                needed.extend(view.scans.iter().map(|scan| &scan.input));
+            }
+        }
+        let is_needed = |name: &Name| needed.contains(name);
+        let views = self.views.iter().zip(&state.derived).filter(|(view, _)| is_needed(&view.name));
+        let partials = self.serving.as_ref().map(|serving| &serving.partials);
+        let live =
+            Live::new(&session, self.table_standings(&state, is_needed, |_| true), views, partials);
+        let plan = live.expand(&plan).map_err(query_error)?;
         let start = |effort| {
             file_rejects.take();
-            let mut rows = self.session.run(&plan, effort)?;
+            let mut rows = session.execute(&plan, effort)?;
             Ok((rows.next().transpose()?, rows))
         };
         // A hash join fills its table before it gives a row, so it can still be swapped unseen.
-        let (first, rest) = match start(self.session.full_effort()) {
+        let (first, rest) = match start(session.full_effort()) {
             Err(error) if is_out_of_memory(&error) => {
-                start(Effort { hash_joins: false, ..self.session.full_effort() })
+                start(Effort { hash_joins: false, ..session.full_effort() })
             }
             started => started,
         }
         .map_err(query_error)?;
-        let caveats = self.caveats(&state, &relations_scanned(&plan));
-        Ok(Answer { schema: rest.schema.clone(), first, rest, caveats, file_rejects })
+        let (caveats, complete_through) =
+            self.completeness(&state, &self.forecast(&state, is_needed), &scanned);
+        let pins = self
+            .relations(&state)
+            .filter(|(name, ..)| is_needed(name))
+            .map(|(.., it)| it.snapshot.clone());
+        let schema = rest.schema.clone();
+        Ok(Answer {
+            schema,
+            complete_through,
+            first,
+            rest,
+            caveats,
+            file_rejects,
+            entry: None,
+            _pins: pins.collect(),
+        })
+    }
+
+    /// The relations that a statement reads itself or through plain views. `None` if it may need all.
+    fn named_by(&self, statement: &ast::Statement) -> Option<HashSet<Name>> {
+        let names = |read: Vec<ast::ObjectName>| {
+            read.into_iter().filter_map(|it| Some(Name::from_sql(&it)?.without_live()))
+        };
+        let mut named: HashSet<Name> = names(relations_read(statement)).collect();
+        for view in self.project.definitions.views.iter().rev().filter(|view| !view.materialized) {
+            if named.contains(&view.name) {
+                named.extend(names(relations_read(&view.query)));
+            }
+        }
+        let is_plain = matches!(statement, ast::Statement::Query(_))
+            && named.iter().all(|it| it.schema != "information_schema");
+        is_plain.then_some(named)
     }
 
     /// Everything with the columns that it is stored with, which a `run` may be about to change.
-    fn stored_catalog(&self, state: &State) -> Catalog {
-        let (mut catalog, definitions) = (Catalog::default(), &self.project.definitions);
-        for (table, stored) in definitions.tables.iter().zip(&state.tables) {
-            for ((name, _), snapshot) in
-                specs(table, self.zone()).into_iter().zip(stored.snapshots())
-            {
-                catalog.add_table(name, snapshot.clone());
+    /// Only the plain views that are `named` are planned.
+    fn stored_catalog(
+        &self,
+        session: &Session,
+        state: &State,
+        named: Option<HashSet<Name>>,
+    ) -> Result<Catalog> {
+        let mut catalog = Catalog::default();
+        for (name, place, pinned) in self.relations(state) {
+            match self.view_at(place) {
+                Some(view) => {
+                    catalog.add_materialized_view(name, pinned.clone(), &view.spec.schema, None)
+                }
+                None => catalog.add_table(name, pinned.clone()),
             }
         }
-        for (view, snapshot) in self.views.iter().zip(&state.views) {
-            catalog.add_materialized_view(view.name.clone(), snapshot.clone(), None);
-        }
-        for view in definitions.views.iter().filter(|view| !view.materialized) {
-            match self.session.plan(&catalog, ast::Statement::Query(view.query.clone()), &view.site)
-            {
-                Ok(plan) => catalog.add_view(view.name.clone(), plan, view.query.to_string()),
-                Err(_) => catalog.add_unavailable(view.name.clone()),
+        for view in self.project.definitions.views.iter().filter(|view| !view.materialized) {
+            let is_named = named.as_ref().is_none_or(|named| named.contains(&view.name));
+            let plan = || {
+                session.plan(&catalog, ast::Statement::Query(view.query.clone()), &view.site).ok()
+            };
+            match is_named.then(plan).flatten() {
+                Some(plan) => catalog.add_view(view.name.clone(), plan, view.query.to_string())?,
+                None => catalog.add_unavailable(view.name.clone()),
             }
         }
-        catalog
+        Ok(catalog)
     }
 
-    fn caveats(&self, state: &State, scanned: &HashSet<Name>) -> Vec<Caveat> {
-        let behind = |name: &Name, why: String| Caveat::Behind { relation: name.to_string(), why };
-        let tables = self.project.definitions.tables.iter().zip(&state.tables);
-        let unborn = tables.filter(|(table, stored)| {
-            scanned.contains(&table.name) && stored.appended.version.is_none()
-        });
-        let mut caveats: Vec<Caveat> =
-            unborn.map(|(table, _)| behind(&table.name, "not created yet".into())).collect();
-        let (schedules, standings) = self.forecast(state);
-        for (at, view) in
-            self.views.iter().enumerate().filter(|(_, view)| scanned.contains(&view.name))
-        {
-            let status = self.view_status(at, &state.views[at], &schedules[at], &standings);
-            caveats.extend(status.held_back_by.map(|why| behind(&view.name, why)));
-            caveats.extend(status.open.map(|open| Caveat::Open { view: status.name, open }));
+    /// What the `scanned` relations leave out, and through when they are all complete.
+    fn completeness(
+        &self,
+        state: &State,
+        forecast: &Forecast,
+        scanned: &HashSet<(Name, bool)>,
+    ) -> (Vec<Caveat>, Option<Time>) {
+        let (mut caveats, mut through) = (Vec::new(), END);
+        let first_of = |open: &RangeSet| open.iter().next().map_or(END, |range| range.start);
+        for (name, place, pinned) in self.relations(state) {
+            let behind = |why| Caveat::Behind {
+                relation: name.to_string(),
+                why,
+                is_served: self.serving.is_some(),
+            };
+            let is_scanned = |is_live| scanned.contains(&(name.clone(), is_live));
+            if is_scanned(true) || is_scanned(false) {
+                through = through.min(first_of(&forecast.standings[&name].open));
+            }
+            match place {
+                _ if !is_scanned(false) => {}
+                Place::Derived(at) if at < self.views.len() => {
+                    let status = self.view_status(at, pinned, forecast);
+                    through = through.min(forecast.schedule(at).published_through());
+                    caveats.extend(status.held_back_by.map(behind));
+                    caveats
+                        .extend(status.open.map(|open| Caveat::Open { view: status.name, open }));
+                }
+                Place::Table { .. } if pinned.snapshot.version.is_none() => {
+                    caveats.push(behind("not created yet".into()))
+                }
+                _ => {}
+            }
         }
-        caveats
+        (caveats, Some(through).filter(|it: &Instant| is_finite(*it)).map(Time))
     }
 }
 
-fn relations_scanned(plan: &LogicalPlan) -> HashSet<Name> {
+/// Each with whether it is read live.
+fn tables_scanned(plan: &LogicalPlan) -> HashSet<(Name, bool)> {
     let mut names = HashSet::new();
     let _ = plan.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node {
-            names.extend(StoredTable::of_scan(scan).map(|table| table.name));
+            names.extend(StoredTable::of_scan(scan).map(|table| (table.name, table.is_live)));
         }
         Ok(TreeNodeRecursion::Continue)
     });

@@ -1,77 +1,181 @@
-//! The lake as it is now: one snapshot of every table and materialized view.
+//! Every table and materialized view, pinned at one moment.
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt};
-use penstock_ingest::{Stored, specs};
-use penstock_store::Snapshot;
-use penstock_timeline::Instant;
-use penstock_views::{Schedule, Standing, Standings};
+use penstock_ingest::{PinnedTable, Stored, specs};
+use penstock_project::{Name, Table};
+use penstock_store::{Pinned, Snapshot, TableSpec};
+use penstock_timeline::{BEGINNING, Instant};
+use penstock_views::{Materialized, Schedule, Standing, Standings};
 
-use crate::Engine;
+use crate::timekeeper::Reading;
+use crate::{Engine, history};
 
 const CONCURRENT_OPENS: usize = 16;
 
-/// In the order of the project's tables, and of the engine's views.
 pub(crate) struct State {
-    pub tables: Vec<Stored>,
-    pub views: Vec<Snapshot>,
+    /// In the order of the project's tables.
+    pub tables: Vec<PinnedTable>,
+    /// The engine's views, in their order, and then the history tables.
+    pub derived: Vec<Pinned>,
     /// Read before any file is looked for, so that what was written by then is found.
     pub now: Instant,
+    pub pause: Option<String>,
+}
+
+/// Where one Delta table is in a [`State`].
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    /// `part` counts in the order of [`specs`].
+    Table {
+        at: usize,
+        part: usize,
+    },
+    Derived(usize),
+}
+
+impl State {
+    pub fn at(&self, place: Place) -> &Pinned {
+        match place {
+            Place::Table { at, part } => self.tables[at].parts().nth(part).expect("a part of it"),
+            Place::Derived(at) => &self.derived[at],
+        }
+    }
+}
+
+/// The schedules of the views, by position, and everything as an input.
+pub(crate) struct Forecast {
+    pub schedules: Vec<Option<Schedule>>,
+    pub standings: Standings,
+}
+
+impl Forecast {
+    pub fn schedule(&self, at: usize) -> &Schedule {
+        self.schedules[at].as_ref().expect("the forecast was made for this view")
+    }
 }
 
 impl Engine {
+    /// Views are pinned before their inputs, so none is seen ahead of those.
     pub(crate) fn state(&self) -> Result<State> {
-        let (lake, tables) = (&self.session.lake, &self.project.definitions.tables);
-        let now = lake.clock.now();
-        // Views first: a reader beside a writer then never sees one ahead of its tables.
+        let Reading { now, pause } = self.timekeeper.read();
+        let (tables, derived) = match &self.writer {
+            Some(writer) => writer.pin(),
+            None => {
+                let derived =
+                    self.open_all(self.derived_specs())?.into_iter().map(Pinned::from).collect();
+                (self.read_tables()?, derived)
+            }
+        };
+        Ok(State { tables, derived, now, pause })
+    }
+
+    /// With the events that a server has acknowledged and not flushed, even if it was killed.
+    fn read_tables(&self) -> Result<Vec<PinnedTable>> {
+        let logs = self.local.logs()?;
+        let segments = logs.read_all()?;
+        let pin = |stored: Stored| match segments.get(&stored.appended.id) {
+            Some(segments) => PinnedTable::recover(stored, &logs.id, segments),
+            None => Ok(stored.into()),
+        };
+        self.open_tables(&self.project.definitions.tables)?.into_iter().map(pin).collect()
+    }
+
+    pub(crate) fn derived_specs(&self) -> impl Iterator<Item = (Name, TableSpec)> {
         let views = self.views.iter().map(|view| (view.name.clone(), view.spec.clone()));
-        let wanted = views.chain(tables.iter().flat_map(|table| specs(table, lake.zone)));
+        views.chain(history::specs(self.zone()))
+    }
+
+    pub(crate) fn open_all(
+        &self,
+        wanted: impl Iterator<Item = (Name, TableSpec)>,
+    ) -> Result<Vec<Arc<Snapshot>>> {
+        let lake = &self.session.lake;
         let opening = futures::stream::iter(wanted).map(|(name, spec)| async move {
             Snapshot::open(lake, &name.schema, &name.name, spec).await
         });
-        let mut views: Vec<Snapshot> =
-            lake.runtime.block_on(opening.buffered(CONCURRENT_OPENS).try_collect())?;
-        let mut rest = views.split_off(self.views.len()).into_iter();
-        let mut next = || rest.next().expect("one snapshot for each spec");
-        let tables = tables.iter().map(|it| Stored {
-            appended: next(),
-            rejected: next(),
-            folded: it.is_keyed().then(&mut next),
-        });
-        Ok(State { tables: tables.collect(), views, now })
+        Ok(lake.runtime.block_on(opening.buffered(CONCURRENT_OPENS).try_collect())?)
     }
 
-    /// The tables as inputs. `is_current` says, by position, whose sources are known to be read.
+    pub(crate) fn open_tables(&self, tables: &[Table]) -> Result<Vec<Stored>> {
+        let mut opened =
+            self.open_all(tables.iter().flat_map(|it| specs(it, self.zone())))?.into_iter();
+        let mut next = || opened.next().expect("one snapshot for each spec");
+        let stored = |table: &Table| Stored {
+            appended: next(),
+            rejected: next(),
+            folded: table.is_keyed().then(&mut next),
+        };
+        Ok(tables.iter().map(stored).collect())
+    }
+
+    /// Every Delta table.
+    pub(crate) fn places(&self) -> impl Iterator<Item = (Name, Place)> {
+        let tables = self.project.definitions.tables.iter().enumerate().flat_map(|(at, table)| {
+            table.stored_names().into_iter().zip((0..).map(move |part| Place::Table { at, part }))
+        });
+        let derived = self.views.iter().map(|view| view.name.clone()).chain(history::names());
+        tables.chain(derived.zip((0..).map(Place::Derived)))
+    }
+
+    pub(crate) fn relations<'a>(
+        &self,
+        state: &'a State,
+    ) -> impl Iterator<Item = (Name, Place, &'a Pinned)> {
+        self.places().map(|(name, place)| (name, place, state.at(place)))
+    }
+
+    pub(crate) fn view_at(&self, place: Place) -> Option<&Materialized> {
+        match place {
+            Place::Derived(at) => self.views.get(at),
+            Place::Table { .. } => None,
+        }
+    }
+
+    /// The `wanted` tables as inputs. `is_current` says, by position, whose sources are read.
     pub(crate) fn table_standings(
         &self,
         state: &State,
+        wanted: impl Fn(&Name) -> bool,
         is_current: impl Fn(usize) -> bool,
     ) -> Standings {
-        let mut standings = Standings::new();
-        for (at, (table, stored)) in
-            self.project.definitions.tables.iter().zip(&state.tables).enumerate()
-        {
-            for ((name, _), snapshot) in
-                specs(table, self.zone()).into_iter().zip(stored.snapshots())
-            {
-                standings.insert(
-                    name,
-                    Standing::of_table(snapshot, table.wait, state.now, is_current(at)),
-                );
-            }
-        }
-        standings
+        let standing = |(name, place, pinned): (Name, Place, &Pinned)| {
+            let (wait, now, is_current) = match place {
+                Place::Table { at, .. } => (
+                    self.project.definitions.tables[at].wait,
+                    self.read_through(at, state),
+                    is_current(at),
+                ),
+                Place::Derived(at) if at < self.views.len() => return None,
+                Place::Derived(_) => (history::WAIT, state.now, true),
+            };
+            Some((name, Standing::of_table(pinned.clone(), wait, now, is_current)))
+        };
+        self.relations(state).filter(|(name, ..)| wanted(name)).filter_map(standing).collect()
     }
 
-    /// Each view's schedule if a `run` began now and found no new files.
-    pub(crate) fn forecast(&self, state: &State) -> (Vec<Schedule>, Standings) {
-        let mut standings = self.table_standings(state, |_| true);
+    /// When a table's sources were last known to be read. A server's files lag until it has looked.
+    pub(crate) fn read_through(&self, at: usize, state: &State) -> Instant {
+        let has_files = !self.project.definitions.tables[at].files.is_empty();
+        match self.writer.as_ref().filter(|_| has_files && self.serving.is_some()) {
+            Some(writer) => writer.tables[at].files_read_at().unwrap_or(BEGINNING).min(state.now),
+            None => state.now,
+        }
+    }
+
+    /// What a `run` would do if it began now and found no new files. `wanted` must hold for the
+    /// inputs of each view that it holds for.
+    pub(crate) fn forecast(&self, state: &State, wanted: impl Fn(&Name) -> bool) -> Forecast {
+        let mut standings = self.table_standings(state, &wanted, |_| true);
         let mut schedules = Vec::new();
-        for (view, snapshot) in self.views.iter().zip(&state.views) {
-            let schedule = Schedule::new(view, snapshot, &standings);
-            standings.insert(view.name.clone(), schedule.standing(snapshot, true));
+        for (view, Pinned { snapshot, .. }) in self.views.iter().zip(&state.derived) {
+            let schedule = wanted(&view.name).then(|| Schedule::new(view, snapshot, &standings));
+            standings
+                .extend(schedule.iter().map(|it| (view.name.clone(), it.standing(snapshot, true))));
             schedules.push(schedule);
         }
-        (schedules, standings)
+        Forecast { schedules, standings }
     }
 }

@@ -1,19 +1,24 @@
 //! How complete each relation is, and what holds it back.
 
 use anyhow::Result;
-use penstock_ingest::Stored;
-use penstock_project::Table;
-use penstock_store::Snapshot;
-use penstock_timeline::{Instant, NULL_TIME, Range};
+use penstock_project::Name;
+use penstock_store::Pinned;
+use penstock_timeline::is_finite;
 use penstock_views::{Materialized, Schedule, Standings, closes_at};
 use serde::Serialize;
 
+use crate::state::{Forecast, State};
+use crate::troubles::Job;
 use crate::{Engine, Span, Time};
 
 #[derive(Serialize)]
 pub struct Status {
     pub now: Time,
+    /// A server has the project open, and answered.
+    pub is_served: bool,
     pub relations: Vec<RelationStatus>,
+    /// What is wrong beyond any one relation's completeness.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
@@ -42,6 +47,10 @@ pub struct RelationStatus {
     /// Closed intervals that the next `run` will publish or restate.
     pub due: Vec<Span>,
     pub failed: Vec<Span>,
+    /// Intervals before this stay as they are, as their inputs have expired.
+    pub frozen_before: Option<Time>,
+    /// The `retention` has deleted the rows before this.
+    pub expired_before: Option<Time>,
 }
 
 /// Intervals that have events, but have not closed, so the view does not show them yet.
@@ -54,24 +63,28 @@ pub struct Open {
 }
 
 impl RelationStatus {
-    fn stored(name: impl ToString, kind: Kind, snapshot: &Snapshot) -> Self {
-        let (rows, bytes) = (Some(snapshot.rows()), Some(snapshot.bytes()));
-        RelationStatus { name: name.to_string(), kind, rows, bytes, ..RelationStatus::default() }
+    fn stored(name: impl ToString, kind: Kind, stored: &Pinned) -> Self {
+        RelationStatus {
+            name: name.to_string(),
+            kind,
+            rows: Some(stored.rows()),
+            bytes: Some(stored.snapshot.bytes()),
+            expired_before: stored.snapshot.ledger.floor.map(Time),
+            ..RelationStatus::default()
+        }
     }
 }
 
 impl Engine {
     pub fn status(&self) -> Result<Status> {
         let (state, definitions) = (self.state()?, &self.project.definitions);
-        let tables = definitions.tables.iter().zip(&state.tables);
-        let mut relations = tables
-            .map(|(table, stored)| self.table_status(table, stored, state.now))
-            .collect::<Result<Vec<_>>>()?;
-        let (schedules, standings) = self.forecast(&state);
+        let tables = (0..state.tables.len()).map(|at| self.table_status(at, &state));
+        let mut relations = tables.collect::<Result<Vec<_>>>()?;
+        let forecast = self.forecast(&state, |_| true);
         let mut materialized = 0..;
         for view in &definitions.views {
             let mut status = match view.materialized.then(|| materialized.next()).flatten() {
-                Some(at) => self.view_status(at, &state.views[at], &schedules[at], &standings),
+                Some(at) => self.view_status(at, &state.derived[at], &forecast),
                 None => RelationStatus {
                     name: view.name.to_string(),
                     is_current: true,
@@ -90,24 +103,42 @@ impl Engine {
             }
             relations.push(status);
         }
-        Ok(Status { now: Time(state.now), relations })
+        let mut notes: Vec<String> =
+            state.pause.iter().cloned().chain(self.flush_troubles()).collect();
+        notes.extend(self.writer.iter().flat_map(|it| it.troubles.describe(Job::Housekeeping)));
+        for (name, place, stored) in self.relations(&state) {
+            let floor = self.wanted_floor(place, &stored.snapshot, state.now);
+            let view = floor.and_then(|floor| self.view_needing(&name, floor, &forecast));
+            notes.extend(view.map(|view| {
+                format!("the expiry of {name} waits until {view} has published those rows")
+            }));
+        }
+        Ok(Status { now: Time(state.now), is_served: self.serving.is_some(), relations, notes })
     }
 
-    fn table_status(&self, table: &Table, stored: &Stored, now: Instant) -> Result<RelationStatus> {
-        let unread = self.folder.unread(&table.files, &stored.appended.ledger.files)?;
-        let held_back_by = match &unread[..] {
-            [] => stored.appended.version.is_none().then(|| "not created yet".into()),
+    fn trouble(&self, relation: &Name, job: Job) -> Option<String> {
+        let error = self.writer.as_ref()?.troubles.error(relation, job)?;
+        Some(format!("failed: {error}"))
+    }
+
+    fn table_status(&self, at: usize, state: &State) -> Result<RelationStatus> {
+        let (table, stored) = (&self.project.definitions.tables[at], &state.tables[at]);
+        let unread = self.folder.unread(&table.files, &stored.appended.snapshot.ledger.files)?;
+        let held_back_by = self.trouble(&table.name, Job::Load).or(match &unread[..] {
+            [] => stored.appended.snapshot.version.is_none().then(|| "not created yet".into()),
             [file] => Some(format!("{} is not loaded yet", file.name)),
             [file, more @ ..] => {
                 Some(format!("{} and {} more are not loaded yet", file.name, more.len()))
             }
-        };
+        });
         let kind = if table.is_keyed() { Kind::KeyedTable } else { Kind::Table };
-        let has_time = table.time_column().is_some();
+        // Only a server knows when it last found nothing unread.
+        let is_known =
+            table.time_column().is_some() && (held_back_by.is_none() || self.serving.is_some());
+        let through = self.read_through(at, state).saturating_sub(table.wait);
         Ok(RelationStatus {
             rejected: Some(stored.rejected.rows()),
-            complete_through: (has_time && held_back_by.is_none())
-                .then(|| Time(now.saturating_sub(table.wait))),
+            complete_through: (is_known && is_finite(through)).then_some(Time(through)),
             is_current: held_back_by.is_none(),
             held_back_by,
             ..RelationStatus::stored(
@@ -121,14 +152,14 @@ impl Engine {
     pub(crate) fn view_status(
         &self,
         at: usize,
-        snapshot: &Snapshot,
-        schedule: &Schedule,
-        standings: &Standings,
+        stored: &Pinned,
+        forecast: &Forecast,
     ) -> RelationStatus {
-        let (view, state) = (&self.views[at], &schedule.state);
+        let (schedule, standings) = (forecast.schedule(at), &forecast.standings);
+        let (view, state, snapshot) = (&self.views[at], &schedule.state, &stored.snapshot);
         let due = &standings[&view.name].pending;
         let failed = state.failed.subtract(&state.current);
-        let held_back_by = match &state.error {
+        let held_back_by = self.trouble(&view.name, Job::Refresh).or(match &state.error {
             _ if snapshot.version.is_none() => Some("not built yet".into()),
             _ if schedule.is_rebuild => Some("its definition has changed".into()),
             Some(error) if !failed.is_empty() => Some(format!("failed: {error}")),
@@ -139,20 +170,17 @@ impl Engine {
                 Some("closed intervals are not published yet".into())
             }
             _ => Some("stale: its inputs have changed".into()),
-        };
-        let complete = state
-            .current
-            .iter()
-            .next()
-            .filter(|range| range.start == NULL_TIME && *range != Range::ALL);
+        });
+        let finite = |instant| is_finite(instant).then_some(Time(instant));
         RelationStatus {
-            complete_through: complete.map(|range| Time(range.end)),
+            complete_through: finite(schedule.published_through()),
+            frozen_before: state.frozen.hull().and_then(|frozen| finite(frozen.end)),
             is_current: held_back_by.is_none(),
             held_back_by,
             open: self.open_intervals(at, schedule, standings),
             due: Span::all(due),
             failed: Span::all(&failed),
-            ..RelationStatus::stored(&view.name, Kind::MaterializedView, snapshot)
+            ..RelationStatus::stored(&view.name, Kind::MaterializedView, stored)
         }
     }
 

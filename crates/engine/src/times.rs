@@ -7,10 +7,16 @@ use serde::{Serialize, Serializer};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Time(pub Instant);
 
+impl Time {
+    pub fn to_rfc_3339(self) -> Option<String> {
+        let time = DateTime::from_timestamp_micros(self.0).filter(|_| is_finite(self.0))?;
+        Some(time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+    }
+}
+
 impl Serialize for Time {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let time = DateTime::from_timestamp_micros(self.0).filter(|_| is_finite(self.0));
-        time.map(|time| time.to_rfc3339_opts(SecondsFormat::AutoSi, true)).serialize(serializer)
+        self.to_rfc_3339().serialize(serializer)
     }
 }
 

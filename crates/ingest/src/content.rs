@@ -98,13 +98,13 @@ pub(crate) fn continuation(path: &Path, loaded: &LoadedFile) -> io::Result<Optio
         return Ok(None);
     }
     hasher.read(&mut text, loaded.body.length - head_length)?;
-    let tail_length = loaded.content().length - loaded.body.length;
+    let unfinished_length = loaded.content().length - loaded.body.length;
     let mut after = Vec::new();
-    (&mut text).take(tail_length + 1).read_to_end(&mut after)?;
-    let mut through_tail = hasher.clone();
-    through_tail.add(&after[..after.len().min(tail_length as usize)]);
-    let has_grown = after.len() as u64 > tail_length;
-    let holds = through_tail.digest() == *loaded.content();
+    (&mut text).take(unfinished_length + 1).read_to_end(&mut after)?;
+    let mut through_unfinished = hasher.clone();
+    through_unfinished.add(&after[..after.len().min(unfinished_length as usize)]);
+    let has_grown = after.len() as u64 > unfinished_length;
+    let holds = through_unfinished.digest() == *loaded.content();
     Ok(holds.then(|| Continuation {
         rest: Box::new(Cursor::new(after).chain(text)),
         hasher,

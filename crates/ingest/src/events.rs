@@ -1,5 +1,7 @@
 //! Loads into a table of events.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use penstock_store::{Snapshot, TableWriter};
 
@@ -8,23 +10,23 @@ use crate::{Input, LoadReport, Loader, Selection, matching, pipeline, rejects, r
 
 pub(crate) fn load(
     loader: &Loader,
-    table: &mut Snapshot,
+    table: &mut Arc<Snapshot>,
     rejected: &Snapshot,
     inputs: Vec<Input>,
     selection: Selection,
 ) -> Result<LoadReport> {
     let plan = matching::plan(loader, &table.ledger.files, inputs, selection)?;
     let mut report = LoadReport { skipped: plan.skipped, ..LoadReport::default() };
-    if plan.tasks.is_empty() && plan.files == table.ledger.files {
+    if plan.tasks.is_empty() && plan.files == *table.ledger.files {
         return Ok(report);
     }
     let mut commit = table.begin("LOAD");
-    let maker = RowMaker::new(loader, table, rejected);
-    let [rows, bad_rows] = [&*table, rejected].map(|table| TableWriter::new(table, &table.spec));
+    let maker = RowMaker::new(loader.table, loader.rules, table, rejected);
+    let [rows, bad_rows] = [&**table, rejected].map(|table| TableWriter::new(table, &table.spec));
     let last_load = &mut commit.ledger.last_load;
     let loaded =
         pipeline::run(loader, plan.tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
-    commit.ledger.files = [plan.files, loaded].concat();
+    commit.ledger.files = [plan.files, loaded].concat().into();
 
     report.replaced = replace::drop_loads(table, &plan.dropped, &mut commit, loader.threads)?;
     let written = rows.finish(loader.threads)?;

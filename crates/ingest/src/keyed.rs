@@ -5,24 +5,26 @@ mod diff;
 mod fold;
 mod runs;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use penstock_project::OnChange;
-use penstock_store::{LoadedFile, Snapshot, TableWriter};
+use arrow::array::{Int64Array, RecordBatch};
+use penstock_project::{OnChange, hidden};
+use penstock_store::{Chunk, LoadedFile, Snapshot, TableWriter, Written, with_schema};
 
 pub(crate) use fold::fold;
 
 use crate::pipeline::{self, Task};
 use crate::rows::RowMaker;
-use crate::{Input, LoadReport, Loader, Selection, Skipped, content, input, rejects};
+use crate::{Input, LoadReport, Loader, Selection, Skipped, Stored, content, input, rejects};
 
 /// A file that replaces a table's content must have been left alone this long.
 const QUIET: Duration = Duration::from_secs(1);
 
 pub(crate) fn load(
     loader: &Loader,
-    changes: &mut Snapshot,
+    changes: &mut Arc<Snapshot>,
     folded: &Snapshot,
     rejected: &Snapshot,
     inputs: Vec<Input>,
@@ -37,13 +39,15 @@ pub(crate) fn load(
         return Ok(report);
     }
     let last = &changes.ledger;
-    if (last.files_are_whole || !is_whole) && restamp_if_same(&mut commit.ledger.files, &inputs)? {
+    if (last.files_are_whole || !is_whole)
+        && restamp_if_same(Arc::make_mut(&mut commit.ledger.files), &inputs)?
+    {
         let skip = |(input, entry): (Input, &LoadedFile)| Skipped {
             file: input.name,
             loaded_as: entry.source.clone(),
             partly: false,
         };
-        report.skipped = inputs.into_iter().zip(&last.files).map(skip).collect();
+        report.skipped = inputs.into_iter().zip(last.files.iter()).map(skip).collect();
         if commit.ledger != *last {
             *changes = changes.commit(commit)?;
         }
@@ -54,12 +58,12 @@ pub(crate) fn load(
         let lasting = inputs.iter().filter(|input| !input.is_transient);
         lasting.for_each(|input| input::wait_until_aged(input.stamp.modified_nanos, QUIET));
     }
-    let maker = RowMaker::new(loader, changes, rejected);
-    let [rows, bad_rows] = [&*changes, rejected].map(|table| TableWriter::new(table, &table.spec));
+    let maker = RowMaker::new(loader.table, loader.rules, changes, rejected);
+    let [rows, bad_rows] = [&**changes, rejected].map(|table| TableWriter::new(table, &table.spec));
     let tasks = inputs.iter().cloned().map(Task::new).collect();
     let last_load = &mut commit.ledger.last_load;
     commit.ledger.files =
-        pipeline::run(loader, tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
+        pipeline::run(loader, tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?.into();
     commit.ledger.files_are_whole = is_whole;
     for input in inputs.iter().filter(|_| is_whole) {
         if loader.folder.find(&input.path)?.is_none_or(|now| now.stamp != input.stamp) {
@@ -67,13 +71,9 @@ pub(crate) fn load(
         }
     }
 
-    let staged = Snapshot { files: rows.finish(loader.threads)?.files, ..changes.clone() };
-    let differences = TableWriter::new(changes, &changes.spec);
     let comparison =
         diff::Comparison { loader, maker: &maker, load: commit.ledger.last_load, is_whole };
-    let counts = comparison.write(folded, &staged, &differences);
-    staged.discard(&staged.files);
-    let counts = counts?;
+    let (differences, counts) = comparison.of(rows, changes, folded)?;
     if 2 * counts.deleted > folded.rows() && on_change != Some(OnChange::Replace) {
         let names: Vec<&str> = inputs.iter().map(|input| input.name.as_str()).collect();
         bail!(
@@ -97,6 +97,27 @@ pub(crate) fn load(
     )?;
     *changes = changes.commit(commit)?;
     Ok(report)
+}
+
+/// The changes that a tail's rows make.
+pub(crate) fn upsert(
+    loader: &Loader,
+    stored: &Stored,
+    folded: &Snapshot,
+    chunks: &[Arc<Chunk>],
+    load: i64,
+) -> Result<Written> {
+    let (changes, schema) = (&stored.appended, &stored.appended.spec.schema);
+    let (rows, mut order) = (TableWriter::new(changes, &changes.spec), 0..);
+    for chunk in chunks {
+        let mut columns = with_schema(&chunk.batch, schema)?.columns().to_vec();
+        let numbers = Int64Array::from_iter_values(order.by_ref().take(chunk.batch.num_rows()));
+        columns[schema.index_of(hidden::LOAD)?] = Arc::new(numbers);
+        rows.push(0, RecordBatch::try_new(schema.clone(), columns)?)?;
+    }
+    let maker = &RowMaker::new(loader.table, loader.rules, changes, &stored.rejected);
+    let comparison = diff::Comparison { loader, maker, load, is_whole: false };
+    Ok(comparison.of(rows, changes, folded)?.0.finish(loader.threads)?)
 }
 
 /// Whether `inputs` hold just what the last load did. Only the last counts: a file that goes

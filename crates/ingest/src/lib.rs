@@ -1,8 +1,10 @@
-//! Atomic, idempotent file loads. SQL stays behind the [`RowRules`] and [`Sorter`] traits.
+//! File loads and requests, each stored once. SQL stays behind the [`RowRules`] and [`Sorter`] traits.
 
 mod content;
 mod events;
+mod flush;
 mod input;
+mod intake;
 mod keyed;
 mod matching;
 mod pipeline;
@@ -12,6 +14,8 @@ mod rotation;
 mod rows;
 mod specs;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::BooleanBuffer;
@@ -20,6 +24,10 @@ use penstock_store::Snapshot;
 use serde::Serialize;
 
 pub use input::{Folder, Input};
+pub use intake::{
+    Backlog, Budget, Identity, Intake, Intaker, LogHome, PinnedTable, Receipt, Refusal, Rejection,
+    Request,
+};
 pub use specs::specs;
 
 /// A table's DEFAULT, generated, NOT NULL and CHECK clauses.
@@ -56,19 +64,19 @@ impl Progress for () {}
 #[derive(Clone)]
 pub struct Stored {
     /// The events, or a keyed table's `NAME_changes`.
-    pub appended: Snapshot,
-    pub rejected: Snapshot,
+    pub appended: Arc<Snapshot>,
+    pub rejected: Arc<Snapshot>,
     /// A keyed table's latest row for each key.
-    pub folded: Option<Snapshot>,
+    pub folded: Option<Arc<Snapshot>>,
 }
 
 impl Stored {
     /// In the order of [`specs`].
-    pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
+    pub fn snapshots(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
         [&self.appended, &self.rejected].into_iter().chain(&self.folded)
     }
 
-    pub fn snapshots_mut(&mut self) -> impl Iterator<Item = &mut Snapshot> {
+    pub fn snapshots_mut(&mut self) -> impl Iterator<Item = &mut Arc<Snapshot>> {
         [&mut self.appended, &mut self.rejected].into_iter().chain(&mut self.folded)
     }
 }
@@ -80,6 +88,8 @@ pub struct Loader<'a> {
     pub sorter: &'a dyn Sorter,
     pub progress: &'a dyn Progress,
     pub threads: usize,
+    /// Once this is true, a load gives up.
+    pub is_stopped: &'a (dyn Fn() -> bool + Sync),
 }
 
 /// Who chose the files, which decides what equal content under two names means.
@@ -153,7 +163,7 @@ impl Loader<'_> {
     }
 
     /// Makes the commits that follow from the last load's, which a crash may have cut off.
-    fn complete(&self, stored: &mut Stored) -> Result<()> {
+    pub fn complete(&self, stored: &mut Stored) -> Result<()> {
         rejects::complete_pair(&stored.appended, &mut stored.rejected)?;
         stored.folded.as_mut().map_or(Ok(()), |folded| keyed::fold(self, &stored.appended, folded))
     }

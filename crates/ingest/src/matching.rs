@@ -136,8 +136,11 @@ impl Matcher<'_> {
         }
         let mut by_head: HashMap<Digest, Vec<usize>> = HashMap::new();
         // A header alone is what any number of files start with.
-        for (at, entry) in
-            self.entries.iter().enumerate().filter(|(_, it)| it.records > 0 || it.tail.is_some())
+        for (at, entry) in self
+            .entries
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.records > 0 || it.unfinished.is_some())
         {
             by_head.entry(entry.head.clone()).or_default().push(at);
         }
@@ -330,7 +333,7 @@ impl Matcher<'_> {
     }
 
     fn resume(&mut self, entry: LoadedFile, input: &Input, continuation: Continuation) {
-        self.plan.dropped.extend(entry.tail.as_ref().map(|tail| tail.load));
+        self.plan.dropped.extend(entry.unfinished.as_ref().map(|unfinished| unfinished.load));
         let open = (entry.body.length > KEEP_OPEN_BYTES).then_some(continuation);
         self.plan.tasks.push(Task { input: input.clone(), earlier: Some(entry), open });
     }

@@ -4,10 +4,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use penstock_decode::{Chunker, Decoder, Layout, Piece, Reject, Source, Target};
 use penstock_store::threads::{lock, on_threads};
-use penstock_store::{LoadedFile, TableWriter, Tail};
+use penstock_store::{LoadedFile, TableWriter, Unfinished};
 
 use crate::content::{self, Continuation, HEAD_BYTES, Hasher};
 use crate::rows::{Provenance, RowMaker};
@@ -38,7 +38,7 @@ struct Reading {
     written_at: i64,
     source: String,
     load: i64,
-    tail_load: i64,
+    unfinished_load: i64,
     /// Records and rejects of earlier loads. `max_rejected` is about the whole file.
     earlier: Counts,
     tally: Mutex<Tally>,
@@ -53,7 +53,7 @@ struct Counts {
 #[derive(Default)]
 struct Tally {
     body: Counts,
-    tail: Counts,
+    unfinished: Counts,
     notes: Vec<RejectNote>,
 }
 
@@ -102,17 +102,18 @@ pub(crate) fn run(
     let work = || {
         let (mut buffer, mut current) = (Vec::new(), None::<(Arc<Reading>, Decoder)>);
         while !has_failed.load(Ordering::Relaxed) {
+            ensure!(!(loader.is_stopped)(), "the load was stopped");
             let Some((file, piece, sequence)) = lock(&feed).next(&mut buffer)? else { break };
             current.take_if(|(earlier, _)| !Arc::ptr_eq(earlier, &file));
             let (_, decoder) = current.get_or_insert_with(|| {
                 (file.clone(), Decoder::new(target, &file.layout, file.written_at))
             });
             let decoded = decoder.decode(&piece, &buffer).with_context(|| file.name.clone())?;
-            let is_tail = matches!(piece, Piece::Text(chunk) if chunk.unfinished);
-            let load = if is_tail { file.tail_load } else { file.load };
+            let is_unfinished = matches!(piece, Piece::Text(chunk) if chunk.unfinished);
+            let load = if is_unfinished { file.unfinished_load } else { file.load };
             let provenance = Provenance { source: &file.source, load, sequence };
             let (batch, rejected) = maker.rows(decoded, &provenance)?;
-            file.count(batch.num_rows(), &rejected, is_tail);
+            file.count(batch.num_rows(), &rejected, is_unfinished);
             file.check_rejects(loader, REJECTS_BEFORE_EARLY_STOP)?;
             rows.push(sequence, batch)?;
             if !rejected.is_empty() {
@@ -129,10 +130,10 @@ pub(crate) fn run(
     *last_load = feed.last_load;
     let conclude = |(file, entry): (Arc<Reading>, LoadedFile)| {
         file.check_rejects(loader, 0)?;
-        let Tally { body, tail, notes } = &*lock(&file.tally);
+        let Tally { body, unfinished, notes } = &*lock(&file.tally);
         report.files += 1;
-        report.rejected += body.rejected + tail.rejected;
-        report.accepted += body.records + tail.records - body.rejected - tail.rejected;
+        report.rejected += body.rejected + unfinished.rejected;
+        report.accepted += body.records + unfinished.records - body.rejected - unfinished.rejected;
         report
             .first_rejects
             .extend(notes.iter().take(NOTES_SHOWN - report.first_rejects.len()).cloned());
@@ -146,9 +147,9 @@ pub(crate) fn run(
 }
 
 impl Reading {
-    fn count(&self, accepted: usize, rejects: &[Reject], is_tail: bool) {
-        let Tally { body, tail, notes } = &mut *lock(&self.tally);
-        let counts = if is_tail { tail } else { body };
+    fn count(&self, accepted: usize, rejects: &[Reject], is_unfinished: bool) {
+        let Tally { body, unfinished, notes } = &mut *lock(&self.tally);
+        let counts = if is_unfinished { unfinished } else { body };
         counts.records += (accepted + rejects.len()) as u64;
         counts.rejected += rejects.len() as u64;
         let note = |it: &Reject| RejectNote {
@@ -163,8 +164,9 @@ impl Reading {
 
     fn check_rejects(&self, loader: &Loader, at_least: u64) -> Result<()> {
         // An unfinished last record may be one that is still being written.
-        let Tally { body, tail, notes } = &*lock(&self.tally);
-        let records = self.earlier.records + body.records + tail.records - tail.rejected;
+        let Tally { body, unfinished, notes } = &*lock(&self.tally);
+        let records =
+            self.earlier.records + body.records + unfinished.records - unfinished.rejected;
         let (rejected, limit) = (self.earlier.rejected + body.rejected, loader.table.max_rejected);
         if body.rejected > at_least && limit.is_exceeded(rejected, records) {
             let notes: String = notes.iter().map(|note| format!("\n  {note}")).collect();
@@ -252,7 +254,7 @@ impl Feed<'_> {
                 (LoadedFile { load, ..entry }, Source::Text(chunker), open.hasher)
             }
         };
-        (entry.path, entry.stamp, entry.tail) =
+        (entry.path, entry.stamp, entry.unfinished) =
             ((!input.is_transient).then(|| input.name.clone()), input.stamp, None);
         let reading = Reading {
             written_at: input.written_at(),
@@ -260,7 +262,7 @@ impl Feed<'_> {
             layout,
             source: entry.source.clone(),
             load: entry.load,
-            tail_load: self.last_load,
+            unfinished_load: self.last_load,
             earlier: Counts { records: entry.records, rejected: entry.rejected },
             tally: Mutex::default(),
         };
@@ -287,8 +289,10 @@ impl OpenFile {
             }
             self.hasher.add(&bytes[head..]);
             if chunk.unfinished {
-                self.entry.tail =
-                    Some(Tail { through: self.hasher.digest(), load: self.reading.tail_load });
+                self.entry.unfinished = Some(Unfinished {
+                    through: self.hasher.digest(),
+                    load: self.reading.unfinished_load,
+                });
             } else {
                 (self.entry.body, self.entry.lines) = (self.hasher.digest(), chunker.lines());
             }

@@ -1,6 +1,8 @@
 //! Keeps `NAME_rejected` in step with its table. A load's commit names the reject files that
 //! belong to it; adding them is a second commit, which anyone can make later, exactly once.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use penstock_store::{Commit, PairedRejects, Snapshot, TableWriter};
 
@@ -27,7 +29,7 @@ pub(crate) fn pair_with(
     Ok(())
 }
 
-pub(crate) fn complete_pair(table: &Snapshot, rejected: &mut Snapshot) -> Result<()> {
+pub(crate) fn complete_pair(table: &Snapshot, rejected: &mut Arc<Snapshot>) -> Result<()> {
     let applied = rejected.ledger.consumed.get(TABLE);
     let is_ours = applied.is_some_and(|position| position.table_id == table.id);
     let mut commit = rejected.begin("LOAD");

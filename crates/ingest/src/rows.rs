@@ -9,17 +9,19 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Field, SchemaRef};
 use penstock_decode::{Decoded, Reject};
-use penstock_project::hidden;
+use penstock_project::{Table, hidden};
 use penstock_store::{Snapshot, instants};
-use penstock_timeline::{Instant, Zone};
+use penstock_timeline::{Instant, NULL_TIME, Zone};
 
-use crate::{Failures, Loader};
+use crate::{Failures, RowRules};
 
 pub(crate) const UPSERT: &str = "upsert";
 pub(crate) const DELETE: &str = "delete";
 
 pub(crate) struct RowMaker<'a> {
-    loader: &'a Loader<'a>,
+    table: &'a Table,
+    rules: &'a dyn RowRules,
+    pub floor: Option<Instant>,
     schema: SchemaRef,
     rejected_schema: SchemaRef,
     pub zone: Zone,
@@ -35,14 +37,21 @@ pub(crate) struct Provenance<'a> {
 }
 
 impl<'a> RowMaker<'a> {
-    pub fn new(loader: &'a Loader<'a>, table: &Snapshot, rejected: &Snapshot) -> Self {
-        let (schema, rejected_schema) = (table.spec.schema.clone(), rejected.spec.schema.clone());
+    pub fn new(
+        table: &'a Table,
+        rules: &'a dyn RowRules,
+        stored: &Snapshot,
+        rejected: &Snapshot,
+    ) -> Self {
+        let (schema, rejected_schema) = (stored.spec.schema.clone(), rejected.spec.schema.clone());
         RowMaker {
-            loader,
+            table,
+            rules,
+            floor: stored.ledger.floor,
             schema,
             rejected_schema,
-            zone: table.lake.zone,
-            now: table.lake.clock.now(),
+            zone: stored.lake.zone,
+            now: stored.lake.clock.now(),
         }
     }
 
@@ -51,10 +60,9 @@ impl<'a> RowMaker<'a> {
         mut decoded: Decoded,
         from: &Provenance,
     ) -> Result<(RecordBatch, Vec<Reject>)> {
-        let (table, rows) = (self.loader.table, decoded.rows());
-        let (declared, mut failures) =
-            self.loader.rules.apply(&decoded.columns, &decoded.absent)?;
-        self.check_horizon(&declared, &mut failures);
+        let (table, rows) = (self.table, decoded.rows());
+        let (declared, mut failures) = self.rules.apply(&decoded.columns, &decoded.absent)?;
+        self.check_times(&declared, &mut failures);
         let added = self.schema.fields()[declared.len()..].iter().map(|field| {
             match field.name().as_str() {
                 hidden::OPERATION => repeat_text(UPSERT, rows),
@@ -80,20 +88,24 @@ impl<'a> RowMaker<'a> {
         Ok((batch, decoded.into_rejects()))
     }
 
-    /// A producer with a wild clock must not scatter files over the centuries.
-    fn check_horizon(&self, columns: &[ArrayRef], failures: &mut Failures) {
-        let table = self.loader.table;
-        let Some(time) = table.time else { return };
-        let horizon = self.now.saturating_add(table.max_future);
+    /// A producer with a wild clock must not scatter files over the centuries, and an event must
+    /// not land where its neighbours have expired, as no view would count it.
+    fn check_times(&self, columns: &[ArrayRef], failures: &mut Failures) {
+        let Some(time) = self.table.time else { return };
+        let floor = self.floor.unwrap_or(NULL_TIME);
+        let allowed = floor..=self.now.saturating_add(self.table.max_future);
         for (row, &instant) in instants(&columns[time], self.zone).iter().enumerate() {
-            if instant > horizon {
-                failures.entry(row).or_insert_with(|| {
-                    format!(
-                        "column `{}`: {} is further in the future than `max_future` allows",
-                        table.columns[time].member.name,
-                        self.zone.format(instant)
-                    )
-                });
+            if !allowed.contains(&instant) && instant != NULL_TIME {
+                let why = match instant < floor {
+                    true => format!(
+                        "past the `retention`: rows before {} have expired",
+                        self.zone.format(floor)
+                    ),
+                    false => "further in the future than `max_future` allows".into(),
+                };
+                let (name, time) =
+                    (&self.table.columns[time].member.name, self.zone.format(instant));
+                failures.entry(row).or_insert(format!("column `{name}`: {time} is {why}"));
             }
         }
     }

@@ -42,15 +42,13 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
         (hidden::LOAD, BigInt),
     ];
     let rejected = Arc::new(Schema::new(rejected.map(field).to_vec()));
-    let rejected = (table.name.rejected(), TableSpec::new(rejected, Some(REJECTED_AT)));
-    if !table.is_keyed() {
-        return vec![(table.name.clone(), declared(added, table.time_column())), rejected];
-    }
-    let key = table.key.iter().map(|&at| table.columns[at].member.name.clone()).collect();
-    let folded = TableSpec { key, ..declared(Vec::new(), table.time_column()) };
-    vec![
-        (table.name.changes(), declared(added, Some(hidden::INGESTED_AT))),
-        rejected,
-        (table.name.clone(), folded),
-    ]
+    let rejected = TableSpec::new(rejected, Some(REJECTED_AT));
+    let specs = if table.is_keyed() {
+        let key = table.key.iter().map(|&at| table.columns[at].member.name.clone()).collect();
+        let folded = TableSpec { key, ..declared(Vec::new(), table.time_column()) };
+        vec![declared(added, Some(hidden::INGESTED_AT)), rejected, folded]
+    } else {
+        vec![declared(added, table.time_column()), rejected]
+    };
+    table.stored_names().into_iter().zip(specs).collect()
 }

@@ -4,6 +4,7 @@ use chrono::{DateTime, Utc};
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use penstock_workload::EXAMPLES;
+use serde::{Deserialize, Serialize};
 
 /// Raw events to trusted, fresh reports, from a folder of SQL.
 #[derive(Parser)]
@@ -23,7 +24,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make an example project with traffic, run it and print a report
+    /// Make an example project with history, and serve it while traffic flows in
     Demo(Demo),
     /// Start a project, with a table inferred from each sample file
     Init {
@@ -36,7 +37,13 @@ pub enum Command {
         format: ReportFormat,
     },
     /// Apply the definitions, load new files and refresh what is stale
-    Run,
+    Run {
+        /// Believe a clock that has jumped far ahead, so that closing and expiry go on
+        #[arg(long)]
+        trust_clock: bool,
+    },
+    /// Run continuously, and take events and queries over HTTP
+    Serve(Serve),
     /// Load files into a table, all or nothing, skipping content that is already loaded
     Load {
         table: String,
@@ -83,6 +90,31 @@ pub struct Demo {
     /// Only write the project and its data
     #[arg(long)]
     pub no_run: bool,
+    /// Run the project, print a report and exit, without serving
+    #[arg(long, conflicts_with = "no_run")]
+    pub once: bool,
+    /// Where to listen [default: 127.0.0.1:4141]
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// Where to listen [default: `http` in penstock.toml, or 127.0.0.1:4141]
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<String>,
+    /// Apply edits to the project as they are saved
+    #[arg(long)]
+    pub watch: bool,
+    /// [default: text on a terminal, otherwise json]
+    #[arg(long, value_enum)]
+    pub log_format: Option<LogFormat>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Args, Clone, Copy, Default)]
@@ -103,9 +135,22 @@ pub enum RowFormat {
     Parquet,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+#[derive(Clone, Copy, Default, ValueEnum, Serialize, Deserialize)]
 pub enum ReportFormat {
     #[default]
     Text,
     Json,
+}
+
+impl ReportFormat {
+    pub fn render(
+        self,
+        report: &impl Serialize,
+        text: impl FnOnce() -> String,
+    ) -> anyhow::Result<String> {
+        Ok(match self {
+            ReportFormat::Text => text(),
+            ReportFormat::Json => serde_json::to_string_pretty(report)? + "\n",
+        })
+    }
 }

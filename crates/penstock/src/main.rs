@@ -1,24 +1,29 @@
 //! The command line. Data goes to stdout; progress, summaries and notes go to stderr.
 
 mod arguments;
+mod commands;
+mod control;
 mod demo;
 mod output;
 mod progress;
+mod serve;
 mod shell;
 mod show;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use penstock_engine::{Access, Engine, Host, LoadSource};
-use penstock_project::{OnChange, SETTINGS_FILE};
+use penstock_engine::{Access, Engine, Host};
+use penstock_project::SETTINGS_FILE;
 
-use arguments::{Arguments, Command, ReportFormat};
+use arguments::{Arguments, Command};
+use commands::{Executor, Order};
+use control::Client;
 use progress::Bars;
+use shell::Backend;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -51,65 +56,59 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
         std::env::set_current_dir(directory)
             .with_context(|| format!("cannot enter {}", directory.display()))?;
     }
-    let (root, host) = (Path::new("."), Host::default());
-    let open = |access| Engine::open(root, env.as_deref(), access, &host);
+    let (root, host, env) = (Path::new("."), Host::default(), env.as_deref());
+    let open = |access| Engine::open(root, env, access, &host);
     match command {
         Command::Demo(demo) => return demo::run(&demo, &host),
-        Command::Run => return run(&open(Access::Write)?),
         Command::Init { files } => show::started(&penstock_engine::init(root, &files, &host)?),
+        Command::Serve(options) => {
+            serve::run(&options, env, &host, tracing::Level::INFO, |_| Ok(()))?
+        }
         Command::Plan { format } => {
             let engine = open(Access::Read)?;
             let plan = engine.plan()?;
-            report(format, &plan, || show::plan(&plan, engine.zone()))?;
+            io::stdout()
+                .write_all(format.render(&plan, || show::plan(&plan, engine.zone()))?.as_bytes())?;
         }
-        Command::Status { format } => {
-            let engine = open(Access::Read)?;
-            let status = engine.status()?;
-            report(format, &status, || show::status(&status, engine.zone()))?;
+        Command::Run { trust_clock } => {
+            return order(Order::Run { trusts_clock: trust_clock }, env, &host);
         }
+        Command::Status { format } => return order(Order::Status { format }, env, &host),
         Command::Load { table, files, append, replace } => {
-            let source = |path| match path {
-                path if path == Path::new("-") => LoadSource::Stream(Box::new(io::stdin())),
-                path => LoadSource::File(path),
-            };
-            let on_change =
-                append.then_some(OnChange::Append).or(replace.then_some(OnChange::Replace));
-            let sources = files.into_iter().map(source).collect();
-            let loaded = open(Access::Write)?.load(&table, sources, on_change, &Bars::new())?;
-            show::load(&table, &loaded);
+            let mut copies = Vec::new();
+            let files = commands::locate(files, &mut copies)?;
+            return order(Order::Load { table, files, append, replace }, env, &host);
         }
         Command::Sql { query, output } => {
-            let is_project = root.join(SETTINGS_FILE).exists() || env.is_some();
-            let engine = if is_project {
-                open(Access::Read)?
-            } else {
-                Engine::without_project(root, &host)?
+            let backend = match Client::find(env)? {
+                Some(server) => Backend::Server(server),
+                None if root.join(SETTINGS_FILE).exists() || env.is_some() => {
+                    Backend::Own(open(Access::Read)?.into())
+                }
+                None => Backend::Own(Engine::without_project(root, &host)?.into()),
             };
             match query {
-                Some(sql) => shell::answer(&engine, &sql, output)?,
-                None if io::stdin().is_terminal() => shell::interact(&engine, output)?,
-                None => shell::answer(&engine, &io::read_to_string(io::stdin())?, output)?,
+                Some(sql) => backend.answer(&sql, output)?,
+                None if io::stdin().is_terminal() => shell::interact(&backend, output)?,
+                None => backend.answer(&io::read_to_string(io::stdin())?, output)?,
             }
         }
     }
     Ok(true)
 }
 
-fn run(engine: &Engine) -> Result<bool> {
-    let started = Instant::now();
-    let report = engine.run(&Bars::new())?;
-    show::run(&report, engine.zone(), started.elapsed());
-    Ok(report.succeeded())
-}
-
-fn report(
-    format: ReportFormat,
-    value: &impl serde::Serialize,
-    text: impl FnOnce() -> String,
-) -> Result<()> {
-    let text = match format {
-        ReportFormat::Text => text(),
-        ReportFormat::Json => serde_json::to_string_pretty(value)? + "\n",
+/// Through the project's server, if one is running.
+fn order(order: Order, environment: Option<&str>, host: &Host) -> Result<bool> {
+    let outcome = match Client::find(environment)? {
+        Some(server) => server.order(order, &Bars::new())?,
+        None => {
+            let access =
+                if matches!(order, Order::Status { .. }) { Access::Read } else { Access::Write };
+            let engine = Engine::open(Path::new("."), environment, access, host)?;
+            order.carry_out(&Executor::Own(engine.into()), &Bars::new())?
+        }
     };
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    eprint!("{}", outcome.stderr);
+    io::stdout().write_all(outcome.stdout.as_bytes())?;
+    Ok(!outcome.has_failed)
 }

@@ -3,31 +3,45 @@
 use std::io::ErrorKind;
 
 use anyhow::{Result, ensure};
-use penstock_engine::{Engine, Statement};
+use penstock_engine::{Caller, Engine, Statement};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
 use crate::arguments::{Output, RowFormat};
+use crate::control::Client;
 use crate::{output, show};
 
 const HELP: &str = "End a statement with `;`. SHOW TABLES lists tables and views, DESCRIBE name shows columns, and \\q leaves.";
 
-/// Runs each statement in `sql` and prints its rows.
-pub fn answer(engine: &Engine, sql: &str, output: Output) -> Result<()> {
-    let statements = Statement::parse(sql)?;
-    ensure!(
-        statements.len() <= 1 || output.format != RowFormat::Parquet,
-        "a Parquet file holds the rows of one statement"
-    );
-    for statement in statements {
-        let mut answer = engine.query(statement)?;
-        output::write(answer.schema.clone(), &mut answer, output)?;
-        show::caveats(&answer.into_caveats(), engine.zone());
-    }
-    Ok(())
+pub enum Backend {
+    Own(Box<Engine>),
+    Server(Client),
 }
 
-pub fn interact(engine: &Engine, output: Output) -> Result<()> {
+impl Backend {
+    /// Runs each statement in `sql` and prints its rows.
+    pub fn answer(&self, sql: &str, output: Output) -> Result<()> {
+        let statements = Statement::parse(sql)?;
+        ensure!(
+            statements.len() <= 1 || output.format != RowFormat::Parquet,
+            "a Parquet file holds the rows of one statement"
+        );
+        for (position, statement) in statements.into_iter().enumerate() {
+            let notes = match self {
+                Backend::Server(server) => server.query(sql, position, output)?,
+                Backend::Own(engine) => {
+                    let mut answer = engine.query(statement, &Caller::command_line())?;
+                    output::write(answer.schema.clone(), &mut answer, output)?;
+                    show::caveats(&answer.into_caveats(), engine.zone())
+                }
+            };
+            eprint!("{notes}");
+        }
+        Ok(())
+    }
+}
+
+pub fn interact(backend: &Backend, output: Output) -> Result<()> {
     let (mut history, mut sql) = (Vec::<String>::new(), String::new());
     eprintln!("{HELP}");
     loop {
@@ -52,7 +66,8 @@ pub fn interact(engine: &Engine, output: Output) -> Result<()> {
         }
         if Statement::is_finished(&sql) {
             history.push(sql.trim_end().into());
-            answer(engine, &std::mem::take(&mut sql), output)
+            backend
+                .answer(&std::mem::take(&mut sql), output)
                 .unwrap_or_else(|error| show::error(&error));
         }
     }

@@ -5,7 +5,7 @@ mod plan;
 mod run;
 mod status;
 
-use penstock_engine::{Caveat, Open, Span, Started};
+use penstock_engine::{Caveat, Expiry, Open, Span, Started};
 use penstock_timeline::Zone;
 
 pub use grid::Grid;
@@ -41,26 +41,38 @@ pub fn started(tables: &[Started]) {
     }
 }
 
-pub fn caveats(caveats: &[Caveat], zone: Zone) {
-    for caveat in caveats {
-        match caveat {
-            Caveat::Open { view, open } => {
-                eprintln!("note: {view} leaves out {}", open_intervals(open, zone))
-            }
-            Caveat::Behind { relation, why } => {
-                eprintln!(
-                    "note: {relation} is not up to date, which takes a `penstock run` that succeeds: {}",
-                    printable(why)
-                );
-            }
-            Caveat::Rejected { count: rejected, first } => {
-                eprintln!(
-                    "warning: left out {} that could not be read; the first is {first}",
-                    count(*rejected, "record")
-                );
-            }
+pub fn caveats(caveats: &[Caveat], zone: Zone) -> String {
+    let line = |caveat: &Caveat| match caveat {
+        Caveat::Open { view, open } => {
+            format!(
+                "note: {view} leaves out {}; {view}_live has it now",
+                open_intervals(open, zone)
+            )
         }
-    }
+        Caveat::Behind { relation, why, is_served: true } => {
+            format!("note: {relation} is not up to date: {why}")
+        }
+        Caveat::Behind { relation, why, .. } => {
+            format!(
+                "note: {relation} is not up to date, which takes a `penstock run` that succeeds: {why}"
+            )
+        }
+        Caveat::Rejected { count: rejected, first } => {
+            format!(
+                "warning: left out {} that could not be read; the first is {first}",
+                count(*rejected, "record")
+            )
+        }
+    };
+    text(caveats.iter().map(line))
+}
+
+fn text(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|line| printable(&line) + "\n").collect()
+}
+
+fn expiry(expiry: &Expiry, zone: Zone) -> String {
+    format!("{} from before {}", count(expiry.rows, "row"), zone.format(expiry.before.0))
 }
 
 fn open_intervals(open: &Open, zone: Zone) -> String {

@@ -6,9 +6,9 @@ use sqlparser::ast::{ObjectName, Query};
 
 use crate::options::Options;
 use crate::parse::{self, Body, Statement};
-use crate::{Diagnostic, Name, Site, SourceFile, Table, order};
+use crate::{Diagnostic, Name, Retention, Site, SourceFile, Table, order};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Definitions {
     pub tables: Vec<Table>,
     /// Each view comes after the views that it reads.
@@ -26,6 +26,7 @@ pub struct View {
     pub time: Option<(String, Site)>,
     /// The `every` option, which overrides the inferred interval.
     pub every: Option<(Period, Site)>,
+    pub retention: Option<Retention>,
 }
 
 impl Definitions {
@@ -67,17 +68,18 @@ fn view(
     mut options: Options,
 ) -> Result<View, Diagnostic> {
     let comment = options.take("comment").map(|setting| setting.value);
-    let (mut time, mut every) = (None, None);
+    let (mut time, mut every, mut retention) = (None, None, None);
     if materialized {
         time = options.take("time").map(|setting| (setting.value, setting.value_site));
         every = options.read("every", |it| Ok((it.period()?, it.value_site.clone())))?;
+        retention = options.read("retention", Retention::read)?;
     }
     options.finish(if materialized {
         "materialized view"
     } else {
         "view that is not materialized"
     })?;
-    Ok(View { name, site, comment, materialized, query, time, every })
+    Ok(View { name, site, comment, materialized, query, time, every, retention })
 }
 
 /// A name becomes a folder in the lake, so it must be safe on every file system and object store.

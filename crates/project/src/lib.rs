@@ -22,8 +22,9 @@ pub use diagnostic::{Diagnostic, Site, SourceFile, closest};
 pub use dialect::SqlDialect;
 pub use input::{EpochUnit, Format, InputOptions, LogFormat, LogPart, MaxRejected, OnChange};
 pub use name::{Name, normalize, quote};
+pub use options::Retention;
 pub use order::relations_read;
-pub use settings::Settings;
+pub use settings::{HttpSettings, Settings};
 pub use table::{Column, Table, hidden};
 pub use types::{ColumnType, Member};
 
@@ -32,10 +33,16 @@ pub const SETTINGS_FILE: &str = "penstock.toml";
 /// Top-level folders that never hold definitions.
 const SKIPPED_FOLDERS: [&str; 3] = ["data", "lake", "tests"];
 
+/// Local state, in a project's folder.
+pub const STATE_FOLDER: &str = ".penstock";
+
+#[derive(Clone)]
 pub struct Project {
     pub root: PathBuf,
     pub settings: Settings,
     pub definitions: Definitions,
+    /// The name and text of each file that was read, to tell when one has changed.
+    pub sources: Vec<(String, String)>,
 }
 
 impl Project {
@@ -46,10 +53,22 @@ impl Project {
             return Err(Diagnostic::new(format!("no {SETTINGS_FILE} in {}", root.display()))
                 .help("start a project with `penstock init`, or name its folder with -C"));
         }
-        let settings = Settings::parse(&read_file(&root, &root.join(SETTINGS_FILE))?, environment)?;
-        let definitions = Definitions::parse(&sql_files(&root, &root.join(&settings.lake))?)?;
-        Ok(Project { root, settings, definitions })
+        let settings_file = read_file(&root, &root.join(SETTINGS_FILE))?;
+        let settings = Settings::parse(&settings_file, environment)?;
+        let files = sql_files(&root, &root.join(&settings.lake))?;
+        let (definitions, sources) = (Definitions::parse(&files)?, texts(&settings_file, &files));
+        Ok(Project { root, settings, definitions, sources })
     }
+
+    /// What `sources` would be now.
+    pub fn sources(root: &Path, lake: &Path) -> Result<Vec<(String, String)>, Diagnostic> {
+        Ok(texts(&*read_file(root, &root.join(SETTINGS_FILE))?, &sql_files(root, lake)?))
+    }
+}
+
+fn texts(settings: &SourceFile, definitions: &[Arc<SourceFile>]) -> Vec<(String, String)> {
+    let files = [settings].into_iter().chain(definitions.iter().map(|file| &**file));
+    files.map(|file| (file.name.clone(), file.text.clone())).collect()
 }
 
 fn sql_files(root: &Path, lake: &Path) -> Result<Vec<Arc<SourceFile>>, Diagnostic> {

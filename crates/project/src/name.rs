@@ -43,6 +43,15 @@ impl Name {
         Name::new(Some(&self.schema), &format!("{}_rejected", self.name))
     }
 
+    pub fn live(&self) -> Name {
+        Name::new(Some(&self.schema), &format!("{}_live", self.name))
+    }
+
+    /// The view that `NAME_live` is of, or else this name itself.
+    pub fn without_live(&self) -> Name {
+        Name::new(Some(&self.schema), self.name.strip_suffix("_live").unwrap_or(&self.name))
+    }
+
     pub fn changes(&self) -> Name {
         Name::new(Some(&self.schema), &format!("{}_changes", self.name))
     }

@@ -37,6 +37,22 @@ impl Setting {
     }
 }
 
+/// How long rows are kept after their time.
+#[derive(Clone, Debug)]
+pub struct Retention {
+    pub period: Period,
+    pub site: Site,
+}
+
+impl Retention {
+    pub(crate) fn read(setting: &Setting) -> Result<Self, Diagnostic> {
+        match setting.period()? {
+            period if period.nominal() > 0 => Ok(Self { period, site: setting.value_site.clone() }),
+            _ => Err(setting.invalid("it must be above zero; to keep rows for good, leave it out")),
+        }
+    }
+}
+
 /// Hands out settings by name, and at the end refuses any that nobody asked for.
 #[derive(Default)]
 pub(crate) struct Options {

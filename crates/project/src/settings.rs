@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use penstock_timeline::Zone;
+use penstock_timeline::{HOUR, MINUTE, Period, SECOND, Zone};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -19,18 +19,82 @@ pub struct Settings {
     pub refresh_memory: usize,
     /// The same for a user's query.
     pub query_memory: usize,
+    /// How long a replaced file stays for outside readers, in microseconds.
+    pub vacuum_after: i64,
+    pub runs_retention: Period,
+    pub restatements_retention: Period,
+    pub queries_retention: Period,
+    /// Bytes of acknowledged events that may wait in memory for a flush.
+    pub ingest_memory: usize,
+    /// Bytes that ingest leaves free on the disk, beyond what a flush needs.
+    pub disk_reserve: usize,
+    /// How long an event waits for a flush at most, in microseconds.
+    pub flush_after: i64,
+    pub http: HttpSettings,
 }
 
-const KEYS: [&str; 5] = ["name", "lake", "timezone", "refresh_memory", "query_memory"];
+#[derive(Clone, Debug)]
+pub struct HttpSettings {
+    pub address: String,
+    /// Only a server needs the secret, so only a server fails if its variable is not set.
+    pub token: Option<Result<String, Diagnostic>>,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// In microseconds.
+    pub query_timeout: i64,
+}
+
+impl HttpSettings {
+    pub fn listens_like(&self, other: &Self) -> bool {
+        let token = |settings: &Self| settings.token.clone().map(Result::ok);
+        (&self.address, token(self), &self.tls_certificate, &self.tls_key)
+            == (&other.address, token(other), &other.tls_certificate, &other.tls_key)
+    }
+}
+
+const KEYS: [&str; 17] = [
+    "name",
+    "lake",
+    "timezone",
+    "refresh_memory",
+    "query_memory",
+    "vacuum_after",
+    "runs_retention",
+    "restatements_retention",
+    "queries_retention",
+    "ingest_memory",
+    "disk_reserve",
+    "flush_after",
+    "http",
+    "token",
+    "tls_certificate",
+    "tls_key",
+    "query_timeout",
+];
 
 impl Default for Settings {
     fn default() -> Self {
+        let days = |days| Period { days, ..Period::ZERO };
         Self {
             name: None,
             lake: "lake".into(),
             zone: Zone::UTC,
             refresh_memory: 512 << 20,
             query_memory: 4 << 30,
+            vacuum_after: HOUR,
+            runs_retention: days(30),
+            restatements_retention: days(400),
+            queries_retention: days(7),
+            ingest_memory: 512 << 20,
+            disk_reserve: 64 << 20,
+            flush_after: 5 * SECOND,
+            http: HttpSettings {
+                address: "127.0.0.1:4141".into(),
+                token: None,
+                tls_certificate: None,
+                tls_key: None,
+                query_timeout: MINUTE,
+            },
         }
     }
 }
@@ -60,13 +124,17 @@ impl Settings {
         }
         let mut settings = Settings::default();
         for (key, value) in values {
-            settings.set(key, value.get_ref()).map_err(|error| error.at(file, value.span()))?;
+            let locate = |error: Diagnostic| error.at(file, value.span());
+            let expanded = expand_variables(value.get_ref());
+            match key {
+                "token" => settings.http.token = Some(expanded.and_then(token).map_err(locate)),
+                _ => expanded.and_then(|value| settings.set(key, value)).map_err(locate)?,
+            }
         }
         Ok(settings)
     }
 
-    fn set(&mut self, key: &str, value: &str) -> Result<(), Diagnostic> {
-        let value = expand_variables(value)?;
+    fn set(&mut self, key: &str, value: String) -> Result<(), Diagnostic> {
         match key {
             "name" => self.name = Some(value),
             "lake" => self.lake = lake_path(&value)?,
@@ -76,7 +144,18 @@ impl Settings {
                     value.parse().map_err(|why| Diagnostic::new(why).suggest(&value, names))?;
             }
             "refresh_memory" => self.refresh_memory = byte_size(&value)?,
-            _ => self.query_memory = byte_size(&value)?,
+            "query_memory" => self.query_memory = byte_size(&value)?,
+            "vacuum_after" => self.vacuum_after = period(&value)?.nominal(),
+            "runs_retention" => self.runs_retention = period(&value)?,
+            "restatements_retention" => self.restatements_retention = period(&value)?,
+            "queries_retention" => self.queries_retention = period(&value)?,
+            "ingest_memory" => self.ingest_memory = byte_size(&value)?,
+            "disk_reserve" => self.disk_reserve = byte_size(&value)?,
+            "flush_after" => self.flush_after = period(&value)?.nominal(),
+            "http" => self.http.address = value,
+            "tls_certificate" => self.http.tls_certificate = Some(value.into()),
+            "tls_key" => self.http.tls_key = Some(value.into()),
+            _ => self.http.query_timeout = period(&value)?.nominal(),
         }
         Ok(())
     }
@@ -140,4 +219,20 @@ fn byte_size(text: &str) -> Result<usize, Diagnostic> {
         Diagnostic::new(format!("`{text}` is not a size"))
             .help("write it as \"512 MiB\" or \"4 GiB\"")
     })
+}
+
+fn period(text: &str) -> Result<Period, Diagnostic> {
+    text.parse().ok().filter(|period: &Period| period.nominal() > 0).ok_or_else(|| {
+        Diagnostic::new(format!("`{text}` is not a length of time above zero"))
+            .help("write it as \"30 seconds\" or \"7 days\"")
+    })
+}
+
+fn token(text: String) -> Result<String, Diagnostic> {
+    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        true => Ok(text),
+        false => {
+            Err(Diagnostic::new("`token` must be printable ASCII without spaces, and not empty"))
+        }
+    }
 }

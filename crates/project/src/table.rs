@@ -7,7 +7,7 @@ use crate::options::{Options, Setting};
 use crate::parse::ColumnSyntax;
 use crate::{
     ColumnType, Diagnostic, EpochUnit, Format, InputOptions, LogFormat, MaxRejected, Member, Name,
-    OnChange, Site, normalize,
+    OnChange, Retention, Site, normalize,
 };
 
 /// The columns that Penstock adds to tables. `SELECT *` leaves them out.
@@ -44,6 +44,8 @@ pub struct Table {
     pub wait: i64,
     /// How far ahead of the clock an event's time may be, in microseconds.
     pub max_future: i64,
+    pub retention: Option<Retention>,
+    pub rejected_retention: Option<Retention>,
 }
 
 #[derive(Clone, Debug)]
@@ -61,6 +63,15 @@ impl Table {
 
     pub fn is_keyed(&self) -> bool {
         !self.key.is_empty()
+    }
+
+    /// The Delta tables behind it: the one that is appended to, the rejects, and if it is keyed
+    /// the one that holds the latest rows.
+    pub fn stored_names(&self) -> Vec<Name> {
+        match self.is_keyed() {
+            true => vec![self.name.changes(), self.name.rejected(), self.name.clone()],
+            false => vec![self.name.clone(), self.name.rejected()],
+        }
     }
 
     /// The column that orders the table in time. A keyed table need not have one.
@@ -81,6 +92,8 @@ impl Table {
         let micros = |setting: &Setting| Ok(setting.period()?.nominal());
         let on_change = [("append", OnChange::Append), ("replace", OnChange::Replace)];
         let time = options.take("time");
+        let retention = options.read("retention", Retention::read)?;
+        let rejected_retention = options.read("rejected_retention", Retention::read)?;
         let mut table = Table {
             name,
             site,
@@ -94,6 +107,8 @@ impl Table {
             max_rejected: options.read("max_rejected", max_rejected)?.unwrap_or_default(),
             wait: options.read("wait", micros)?.unwrap_or(MINUTE),
             max_future: options.read("max_future", micros)?.unwrap_or(Table::DEFAULT_MAX_FUTURE),
+            rejected_retention: rejected_retention.or(retention.clone()),
+            retention,
             comment: options.take("comment").map(|setting| setting.value),
         };
         options.finish("table")?;
@@ -106,6 +121,12 @@ impl Table {
         if let Some(setting) = time.filter(|it| it.value != hidden::INGESTED_AT || table.is_keyed())
         {
             table.set_time(&setting)?;
+        }
+        if let Some(retention) = table.retention.as_ref().filter(|_| table.is_keyed()) {
+            return Err(retention
+                .site
+                .error("a keyed table cannot have a `retention`")
+                .help("it holds the latest row of each key until that key is deleted"));
         }
         if table.columns.iter().all(|column| column.generated.is_some()) {
             return Err(table

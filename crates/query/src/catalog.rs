@@ -1,11 +1,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use datafusion::catalog::TableProvider;
-use datafusion::datasource::ViewTable;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::common::Result;
+use datafusion::common::tree_node::Transformed;
+use datafusion::datasource::{ViewTable, provider_as_source};
+use datafusion::logical_expr::{LogicalPlan, TableScan};
 use penstock_project::{Name, hidden};
-use penstock_store::Snapshot;
+use penstock_store::Pinned;
 use penstock_timeline::Bucket;
 
 use crate::{FileTable, StoredTable};
@@ -18,33 +21,59 @@ pub struct Catalog {
 
 #[derive(Clone)]
 enum Relation {
-    Table(Arc<Snapshot>),
-    MaterializedView(Arc<Snapshot>, Option<Bucket>),
+    Table(Pinned),
     Other(Arc<dyn TableProvider>),
     Unavailable,
 }
 
 impl Catalog {
-    pub fn add_table(&mut self, name: Name, snapshot: Snapshot) {
-        self.relations.insert(name, Relation::Table(Arc::new(snapshot)));
+    pub fn add_table(&mut self, name: Name, pinned: Pinned) {
+        self.relations.insert(name, Relation::Table(pinned));
     }
 
+    /// Its `_live` has the columns that it is `declared` with, which may not be stored yet.
     pub fn add_materialized_view(
         &mut self,
         name: Name,
-        snapshot: Snapshot,
+        pinned: Pinned,
+        declared: &Schema,
         bucket: Option<Bucket>,
     ) {
-        self.relations.insert(name, Relation::MaterializedView(Arc::new(snapshot), bucket));
+        let stored = &*pinned.snapshot.spec.schema;
+        for (known_as, schema, is_live) in
+            [(name.clone(), stored, false), (name.live(), declared, true)]
+        {
+            let mut table = StoredTable::new(name.clone(), pinned.clone(), schema, |_| true);
+            (table.is_view, table.is_live, table.bucket) = (true, is_live, bucket);
+            self.relations.insert(known_as, Relation::Other(Arc::new(table)));
+        }
     }
 
-    pub fn add_view(&mut self, name: Name, plan: LogicalPlan, sql: String) {
-        self.relations.insert(name, Relation::Other(Arc::new(ViewTable::new(plan, Some(sql)))));
+    /// Its `_live` reads every materialized view live.
+    pub fn add_view(&mut self, name: Name, plan: LogicalPlan, sql: String) -> Result<()> {
+        let live = plan.clone().transform_up_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = &node
+                && let Some(mut table) = StoredTable::of_scan(scan).filter(|table| table.is_view)
+            {
+                table.is_live = true;
+                let source = provider_as_source(Arc::new(table));
+                return Ok(Transformed::yes(LogicalPlan::TableScan(TableScan {
+                    source,
+                    ..scan.clone()
+                })));
+            }
+            Ok(Transformed::no(node))
+        })?;
+        for (name, plan) in [(name.live(), live.data), (name, plan)] {
+            self.relations
+                .insert(name, Relation::Other(Arc::new(ViewTable::new(plan, Some(sql.clone())))));
+        }
+        Ok(())
     }
 
     /// A plain view that reads columns which the lake does not have yet.
     pub fn add_unavailable(&mut self, name: Name) {
-        self.relations.insert(name, Relation::Unavailable);
+        self.relations.extend([name.live(), name].map(|name| (name, Relation::Unavailable)));
     }
 
     pub(crate) fn add_file(&mut self, name: Name, file: FileTable) {
@@ -57,7 +86,9 @@ impl Catalog {
 
     /// The hidden columns that a relation has among those `named`.
     pub(crate) fn exposed<'a>(&self, name: &Name, named: &[&'a str]) -> Vec<&'a str> {
-        let Some(Relation::Table(snapshot)) = self.relations.get(name) else { return Vec::new() };
+        let Some(Relation::Table(Pinned { snapshot, .. })) = self.relations.get(name) else {
+            return Vec::new();
+        };
         named
             .iter()
             .copied()
@@ -68,15 +99,11 @@ impl Catalog {
     /// A table shows only the hidden columns that are `named`.
     pub(crate) fn provider(&self, name: &Name, named: &[&str]) -> Option<Arc<dyn TableProvider>> {
         Some(match self.relations.get(name)? {
-            Relation::Table(snapshot) => {
+            Relation::Table(pinned) => {
                 let is_visible =
                     |column: &str| !hidden::ALL.contains(&column) || named.contains(&column);
-                Arc::new(StoredTable::new(name.clone(), snapshot.clone(), is_visible))
-            }
-            Relation::MaterializedView(snapshot, bucket) => {
-                let mut table = StoredTable::new(name.clone(), snapshot.clone(), |_| true);
-                table.bucket = *bucket;
-                Arc::new(table)
+                let schema = &pinned.snapshot.spec.schema;
+                Arc::new(StoredTable::new(name.clone(), pinned.clone(), schema, is_visible))
             }
             Relation::Other(provider) => provider.clone(),
             Relation::Unavailable => return None,

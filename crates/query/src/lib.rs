@@ -17,5 +17,6 @@ pub use files::{FileRejects, FileTable};
 pub use functions::{Conversion, Shifting, bucket_of_call, period_of, zone_of};
 pub use provider::StoredTable;
 pub use rules::Rules;
-pub use session::{Effort, Rows, Session, parse};
+pub use session::{Effort, Rows, Session, Stop, parse};
+pub use syntax::parameters::{Parameters, bind};
 pub use types::{conform, stored_type};

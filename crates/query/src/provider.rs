@@ -1,4 +1,4 @@
-//! A Delta snapshot as a DataFusion table: its file list, pruned by time, into the stock scan.
+//! A pinned table for DataFusion: its files and its tail, pruned by time, into the stock scans.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,8 +10,9 @@ use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::stats::Precision;
-use datafusion::common::{Column, DFSchema, Result, ScalarValue, Statistics};
+use datafusion::common::{Column, DFSchema, DataFusionError, Result, ScalarValue, Statistics};
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::{TableType, source_as_provider};
@@ -20,25 +21,31 @@ use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan};
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::union::UnionExec;
 use penstock_project::Name;
-use penstock_store::{DataFile, Snapshot};
-use penstock_timeline::Bucket;
+use penstock_store::{Chunk, DataFile, Pinned, with_schema};
+use penstock_timeline::{Bucket, NULL_TIME};
 
 pub(crate) const LAKE_URL: &str = "lake://penstock";
 
 #[derive(Clone, Debug)]
 pub struct StoredTable {
     pub name: Name,
-    pub snapshot: Arc<Snapshot>,
+    pub pinned: Pinned,
+    pub is_view: bool,
+    /// Stands for the view's `_live`, which must be written out before the plan runs.
+    pub is_live: bool,
     /// For a view whose times are the starts of buckets, those buckets.
     pub bucket: Option<Bucket>,
     schema: SchemaRef,
 }
 
 impl StoredTable {
+    /// Reads `pinned` with the columns of `stored`.
     pub(crate) fn new(
         name: Name,
-        snapshot: Arc<Snapshot>,
+        pinned: Pinned,
+        stored: &Schema,
         is_visible: impl Fn(&str) -> bool,
     ) -> Self {
         // String views are read from Parquet without copying.
@@ -46,39 +53,72 @@ impl StoredTable {
             DataType::Utf8 => Arc::new(Field::new(field.name(), DataType::Utf8View, true)),
             _ => field.clone(),
         };
-        let fields = snapshot.spec.schema.fields().iter().filter(|field| is_visible(field.name()));
+        let fields = stored.fields().iter().filter(|field| is_visible(field.name()));
         let schema = Arc::new(Schema::new(fields.map(for_queries).collect::<Vec<_>>()));
-        StoredTable { name, snapshot, bucket: None, schema }
+        StoredTable { name, pinned, is_view: false, is_live: false, bucket: None, schema }
     }
 
     pub fn of_scan(scan: &TableScan) -> Option<StoredTable> {
         source_as_provider(&scan.source).ok()?.downcast_ref::<StoredTable>().cloned()
     }
 
-    fn files_matching(&self, session: &dyn Session, filters: &[Expr]) -> Result<Vec<&DataFile>> {
-        let files = self.snapshot.files.iter();
-        let Some(filter) = conjunction(filters.iter().cloned()) else { return Ok(files.collect()) };
+    /// For each file, and then each chunk of the tail, whether it may have rows that pass.
+    fn may_match(&self, session: &dyn Session, filters: &[Expr]) -> Result<Vec<bool>> {
+        let all = || vec![true; self.num_containers()];
+        let Some(filter) = conjunction(filters.iter().cloned()) else { return Ok(all()) };
         let predicate =
             session.create_physical_expr(filter, &DFSchema::try_from(self.schema.clone())?)?;
         let pruning =
             PruningPredicateBuilder::new().with_file_schema(self.schema.clone()).build(predicate);
-        let may_match = pruning.map(|pruning| pruning.prune(self)).transpose()?;
-        Ok(files
-            .zip(0..)
-            .filter(|(_, at)| may_match.as_ref().is_none_or(|it| it[*at]))
-            .map(|(file, _)| file)
-            .collect())
+        pruning.map_or_else(|| Ok(all()), |pruning| pruning.prune(self))
+    }
+
+    fn scan_files(
+        &self,
+        files: &[&DataFile],
+        projection: Option<&Vec<usize>>,
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        // Joins build their hash table on the side with fewer rows.
+        let rows = files.iter().map(|file| file.rows as usize).sum();
+        let statistics =
+            Statistics::new_unknown(&self.schema).with_num_rows(Precision::Exact(rows));
+        let located = files.iter().map(|file| {
+            PartitionedFile::new(self.pinned.snapshot.path(file).to_string(), file.bytes)
+        });
+        let source = Arc::new(ParquetSource::new(self.schema.clone()));
+        let config = FileScanConfigBuilder::new(ObjectStoreUrl::parse(LAKE_URL)?, source)
+            .with_file_group(located.collect())
+            .with_statistics(statistics)
+            .with_projection_indices(projection.cloned())?
+            .with_limit(limit);
+        Ok(DataSourceExec::from_data_source(config.build()))
+    }
+
+    /// A figure for each file, and then `None` for each chunk.
+    fn of_files<T>(
+        &self,
+        figure: impl Fn(&DataFile) -> Option<T>,
+    ) -> impl Iterator<Item = Option<T>> {
+        let chunks = self.pinned.tail.iter().map(|_| None);
+        self.pinned.snapshot.files.iter().map(figure).chain(chunks)
     }
 
     fn is_time(&self, column: &Column) -> bool {
-        self.snapshot.spec.time.as_ref() == Some(&column.name)
+        self.pinned.snapshot.spec.time.as_ref() == Some(&column.name)
     }
 
     fn time_bounds(&self, column: &Column, side: fn((i64, i64)) -> i64) -> Option<ArrayRef> {
         let field =
             self.schema.field_with_name(&column.name).ok().filter(|_| self.is_time(column))?;
-        let bounds: Int64Array =
-            self.snapshot.files.iter().map(|file| file.time_bounds.map(side)).collect();
+        let is_instant = matches!(field.data_type(), DataType::Timestamp(..));
+        let of_chunk = |chunk: &Arc<Chunk>| {
+            let range = chunk.times.hull().filter(|it| is_instant && it.start != NULL_TIME)?;
+            Some((range.start, range.end - 1))
+        };
+        let files = self.pinned.snapshot.files.iter().map(|file| file.time_bounds);
+        let bounds = files.chain(self.pinned.tail.iter().map(of_chunk));
+        let bounds: Int64Array = bounds.map(|bounds| bounds.map(side)).collect();
         cast(&bounds, field.data_type()).ok()
     }
 }
@@ -113,27 +153,30 @@ impl TableProvider for StoredTable {
             !columns.is_empty() && columns.iter().all(|column| self.is_time(column))
         };
         let time_filters: Vec<Expr> = filters.iter().filter(on_time).cloned().collect();
-        let files = self.files_matching(session, &time_filters)?;
-        // Joins build their hash table on the side with fewer rows.
-        let rows = files.iter().map(|file| file.rows as usize).sum();
-        let statistics =
-            Statistics::new_unknown(&self.schema).with_num_rows(Precision::Exact(rows));
-        let located = files
-            .iter()
-            .map(|file| PartitionedFile::new(self.snapshot.path(file).to_string(), file.bytes));
-        let source = Arc::new(ParquetSource::new(self.schema.clone()));
-        let config = FileScanConfigBuilder::new(ObjectStoreUrl::parse(LAKE_URL)?, source)
-            .with_file_group(located.collect())
-            .with_statistics(statistics)
-            .with_projection_indices(projection.cloned())?
-            .with_limit(limit);
-        Ok(DataSourceExec::from_data_source(config.build()))
+        let may_match = self.may_match(session, &time_filters)?;
+        let (files, chunks) = may_match.split_at(self.pinned.snapshot.files.len());
+        let files: Vec<_> = chosen(&self.pinned.snapshot.files, files).collect();
+        let stored = self.scan_files(&files, projection, limit)?;
+        let schema = stored.schema();
+        let tail =
+            chosen(&self.pinned.tail, chunks).map(|chunk| with_schema(&chunk.batch, &schema));
+        let tail = tail
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|it| DataFusionError::External(it.into()))?;
+        if tail.is_empty() {
+            return Ok(stored);
+        }
+        UnionExec::try_new(vec![stored, MemorySourceConfig::try_new_exec(&[tail], schema, None)?])
     }
+}
+
+fn chosen<'a, T>(items: &'a [T], flags: &[bool]) -> impl Iterator<Item = &'a T> {
+    items.iter().zip(flags).filter(|(_, flag)| **flag).map(|(item, _)| item)
 }
 
 impl PruningStatistics for StoredTable {
     fn num_containers(&self) -> usize {
-        self.snapshot.files.len()
+        self.pinned.snapshot.files.len() + self.pinned.tail.len()
     }
 
     fn min_values(&self, column: &Column) -> Option<ArrayRef> {
@@ -150,14 +193,11 @@ impl PruningStatistics for StoredTable {
             (true, None) => Some(file.rows),
             (true, Some(_)) => None,
         };
-        self.is_time(column)
-            .then(|| Arc::new(self.snapshot.files.iter().map(count).collect::<UInt64Array>()) as _)
+        self.is_time(column).then(|| Arc::new(self.of_files(count).collect::<UInt64Array>()) as _)
     }
 
     fn row_counts(&self) -> Option<ArrayRef> {
-        Some(Arc::new(UInt64Array::from_iter_values(
-            self.snapshot.files.iter().map(|file| file.rows),
-        )))
+        Some(Arc::new(self.of_files(|file| Some(file.rows)).collect::<UInt64Array>()))
     }
 
     fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {

@@ -22,6 +22,8 @@ pub struct Rules {
     schema: SchemaRef,
     columns: Vec<ColumnRules>,
     checks: Vec<Rule>,
+    /// A rule reads the clock, or the like, so these rules serve one load or request only.
+    pub is_volatile: bool,
 }
 
 struct ColumnRules {
@@ -75,7 +77,10 @@ impl Rules {
             .iter()
             .map(|sql| compile(sql, &DataType::Boolean))
             .collect::<Result<_, _>>()?;
-        Ok(Rules { schema, columns, checks })
+        let values = table.columns.iter().flat_map(|it| [&it.default, &it.generated]).flatten();
+        let is_volatile =
+            values.chain(&table.checks).any(|sql| session.volatile_call(sql).is_some());
+        Ok(Rules { schema, columns, checks, is_volatile })
     }
 
     fn batch(&self, columns: &[ArrayRef]) -> Result<RecordBatch> {

@@ -1,3 +1,4 @@
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -6,7 +7,7 @@ use datafusion::catalog::{
     CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
     MemorySchemaProvider,
 };
-use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::common::{DFSchema, DataFusionError, Result, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::memory_pool::FairSpillPool;
@@ -14,7 +15,9 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, SessionStateBuilder};
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Volatility, ident};
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, Volatility, ident,
+};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_plan::{PhysicalExpr, execute_stream};
 use datafusion::prelude::SessionConfig;
@@ -22,7 +25,7 @@ use datafusion::sql::sqlparser::ast::{self, Spanned, Statement};
 use datafusion::sql::sqlparser::parser::Parser;
 use futures::StreamExt;
 use penstock_ingest::{Batches, Sorter};
-use penstock_project::{Diagnostic, Name, Site, SourceFile, SqlDialect, relations_read};
+use penstock_project::{Diagnostic, Name, Site, SourceFile, SqlDialect, normalize, relations_read};
 use penstock_store::{Lake, Snapshot};
 use tokio::runtime::Handle;
 
@@ -35,10 +38,13 @@ const CATALOG: &str = "penstock";
 
 /// Plans and runs read-only SQL. Its queries share one pool of memory, and spill to disk past it.
 pub struct Session {
-    state: SessionState,
+    state: Arc<SessionState>,
+    stop: Stop,
     pub lake: Lake,
     pub threads: usize,
 }
+
+pub type Stop = tokio_util::sync::CancellationToken;
 
 /// How one query is run.
 #[derive(Clone, Copy)]
@@ -54,6 +60,7 @@ pub struct Rows {
     stream: Option<SendableRecordBatchStream>,
     pub schema: SchemaRef,
     runtime: Handle,
+    stop: Stop,
 }
 
 pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
@@ -82,12 +89,17 @@ impl Session {
             .with_analyzer_rules(rewrite::analyzer_rules(lake.zone))
             .build();
         functions::register(&mut state, lake.zone)?;
-        Ok(Session { state, lake: lake.clone(), threads })
+        Ok(Session { state: Arc::new(state), stop: Stop::new(), lake: lake.clone(), threads })
+    }
+
+    /// The same session, with queries that end when `stop` is cancelled.
+    pub fn until(&self, stop: &Stop) -> Self {
+        Session { state: self.state.clone(), stop: stop.clone(), lake: self.lake.clone(), ..*self }
     }
 
     /// The session's state for one statement, with `now()` read from the lake's clock.
     fn state(&self) -> SessionState {
-        let mut state = self.state.clone();
+        let mut state = SessionState::clone(&self.state);
         state.mark_start_execution();
         state.execution_props_mut().query_execution_start_time = self.now();
         state
@@ -105,7 +117,7 @@ impl Session {
         site: &Site,
     ) -> Result<LogicalPlan, Diagnostic> {
         let read_only = || {
-            site.error("this statement would change something, and `penstock sql` only reads")
+            site.error("this statement would change something, and a query only reads")
                 .help("define tables and views in the project's .sql files, and add rows with `penstock load`")
         };
         let is_query = matches!(statement, Statement::Query(_));
@@ -145,7 +157,9 @@ impl Session {
         let mut needs_all = !matches!(statement, Statement::Query(_));
         for sql in relations_read(statement) {
             match Name::from_sql(&sql) {
-                Some(name) if name.schema == "information_schema" => needs_all = true,
+                Some(name) if name.schema == "information_schema" && name.name != "df_settings" => {
+                    needs_all = true
+                }
                 Some(name) if catalog.provider(&name, named).is_some() => names.push(name),
                 Some(name) if catalog.names().any(|known| *known == name) => {
                     let error = site
@@ -188,6 +202,24 @@ impl Session {
     }
 
     pub fn run(&self, plan: &LogicalPlan, effort: Effort) -> Result<Rows> {
+        self.execute(&self.optimize(plan)?, effort)
+    }
+
+    pub fn optimize(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
+        self.check_stop()?;
+        self.state().optimize(plan)
+    }
+
+    pub fn check_stop(&self) -> Result<()> {
+        if self.stop.is_cancelled() { Err(stopped()) } else { Ok(()) }
+    }
+
+    pub fn aggregate(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        self.state.aggregate_functions().get(name).cloned()
+    }
+
+    /// Runs a plan that is optimised already.
+    pub fn execute(&self, plan: &LogicalPlan, effort: Effort) -> Result<Rows> {
         let mut state = self.state();
         let options = state.config_mut().options_mut();
         // DataFusion plans a sort-merge join only across partitions.
@@ -200,15 +232,27 @@ impl Session {
         }
         let runtime = self.lake.runtime.clone();
         let stream = runtime.block_on(async {
-            execute_stream(state.create_physical_plan(plan).await?, state.task_ctx())
+            execute_stream(
+                state.query_planner().create_physical_plan(plan, &state).await?,
+                state.task_ctx(),
+            )
         })?;
-        Ok(Rows { schema: stream.schema(), stream: Some(stream), runtime })
+        Ok(Rows { schema: stream.schema(), stream: Some(stream), runtime, stop: self.stop.clone() })
     }
 
-    /// Whether a function can give another result for the same arguments.
-    pub fn is_volatile(&self, function: &str) -> bool {
-        let function = self.state.scalar_functions().get(function);
-        function.is_some_and(|function| function.signature().volatility != Volatility::Immutable)
+    /// The first call of a function that can give another result for the same arguments.
+    pub fn volatile_call(&self, syntax: &impl ast::Visit) -> Option<ast::Ident> {
+        let found = ast::visit_expressions(syntax, |expr| {
+            if let ast::Expr::Function(call) = expr
+                && let Some(name) = call.name.0.last().and_then(|part| part.as_ident())
+                && let Some(function) = self.state.scalar_functions().get(&normalize(name))
+                && function.signature().volatility != Volatility::Immutable
+            {
+                return ControlFlow::Break(name.clone());
+            }
+            ControlFlow::Continue(())
+        });
+        found.break_value()
     }
 
     pub(crate) fn logical_expression(&self, sql: &ast::Expr, schema: &DFSchema) -> Result<Expr> {
@@ -246,6 +290,11 @@ impl Session {
     }
 }
 
+/// Like a failure of storage, it is not the query's fault.
+fn stopped() -> DataFusionError {
+    std::io::Error::new(std::io::ErrorKind::Interrupted, "the query was stopped").into()
+}
+
 fn only_describes(statement: &Statement) -> bool {
     match statement {
         Statement::Explain { statement, .. } => matches!(**statement, Statement::Query(_)),
@@ -260,8 +309,12 @@ fn only_describes(statement: &Statement) -> bool {
 impl Sorter for Session {
     fn sort(&self, tables: &[Snapshot], columns: &[&str]) -> anyhow::Result<Batches> {
         let scan = |snapshot: &Snapshot| {
-            let table =
-                StoredTable::new(Name::new(None, "rows"), Arc::new(snapshot.clone()), |_| true);
+            let table = StoredTable::new(
+                Name::new(None, "rows"),
+                Arc::new(snapshot.clone()).into(),
+                &snapshot.spec.schema,
+                |_| true,
+            );
             LogicalPlanBuilder::scan("rows", provider_as_source(Arc::new(table)), None)
         };
         let mut rows = scan(&tables[0])?;
@@ -280,7 +333,8 @@ impl Iterator for Rows {
     type Item = Result<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let batch = self.runtime.block_on(self.stream.as_mut()?.next());
+        let next = self.stop.run_until_cancelled(self.stream.as_mut()?.next());
+        let batch = self.runtime.block_on(next).unwrap_or_else(|| Some(Err(stopped())));
         if !matches!(batch, Some(Ok(_))) {
             // Frees the query's memory now, and never polls a finished stream.
             self.stream = None;

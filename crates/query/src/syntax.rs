@@ -1,6 +1,7 @@
 //! Changes to a statement before DataFusion plans it.
 
 pub(crate) mod literals;
+pub(crate) mod parameters;
 mod using;
 pub(crate) mod wildcards;
 

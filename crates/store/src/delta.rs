@@ -1,5 +1,7 @@
 //! The Delta transaction log at protocol (1, 2): the actions that Penstock writes and replays.
 
+pub(crate) mod checkpoint;
+pub(crate) mod log;
 mod schema;
 pub(crate) mod stats;
 
@@ -11,7 +13,6 @@ use serde_json::{Value, json};
 
 use crate::{DataFile, Result, TableSpec};
 
-pub(crate) const LOG_FOLDER: &str = "_delta_log";
 /// The `txn` action of this application holds the id of the commit's ledger.
 pub(crate) const LEDGER_APPLICATION: &str = "penstock.ledger";
 const TIME_PROPERTY: &str = "penstock.timeColumn";
@@ -108,14 +109,14 @@ impl Metadata {
 }
 
 impl Add {
-    pub fn new(file: &DataFile, now_millis: i64) -> Self {
+    pub fn new(file: &DataFile, now_millis: i64, data_change: bool) -> Self {
         let time = json!([file.time_bounds, file.has_null_time]).to_string();
         Add {
             path: file.name.clone(),
             partition_values: BTreeMap::new(),
             size: file.bytes,
             modification_time: now_millis,
-            data_change: true,
+            data_change,
             stats: file.stats.clone(),
             tags: Some([(TIME_TAG.into(), time)].into()),
         }
@@ -141,11 +142,11 @@ impl Add {
 }
 
 impl Remove {
-    pub fn new(file: &DataFile, now_millis: i64) -> Self {
-        Remove { path: file.name.clone(), deletion_timestamp: now_millis, data_change: true }
+    pub fn new(file: &DataFile, now_millis: i64, data_change: bool) -> Self {
+        Remove { path: file.name.clone(), deletion_timestamp: now_millis, data_change }
     }
 }
 
-pub(crate) fn commit_name(version: u64) -> String {
-    format!("{version:020}.json")
+pub(crate) fn to_lines(actions: &[Action]) -> String {
+    actions.iter().map(|action| format!("{}\n", json!(action))).collect()
 }

@@ -1,6 +1,7 @@
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 /// A Parquet file of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,7 +18,23 @@ pub struct DataFile {
     pub(crate) stats: String,
 }
 
+const ENDING: &str = ".zstd.parquet";
+
 impl DataFile {
+    pub(crate) fn new_name() -> String {
+        format!("{}{ENDING}", Uuid::new_v4())
+    }
+
+    /// Whether Penstock could have given a file this name.
+    pub(crate) fn is_name(name: &str) -> bool {
+        name.strip_suffix(ENDING).is_some_and(|id| Uuid::try_parse(id).is_ok())
+    }
+
+    /// Compaction may merge it with others.
+    pub fn is_small(&self) -> bool {
+        self.bytes < 2 << 20 && self.rows < 100_000
+    }
+
     /// The values that an integer column may have in this file.
     pub fn integer_bounds(&self, column: &str) -> RangeInclusive<i64> {
         let stats: serde_json::Value = serde_json::from_str(&self.stats).unwrap_or_default();

@@ -1,15 +1,15 @@
 //! A table's bookkeeping. Each commit writes a new ledger and names it in a Delta `txn` action,
 //! so data and bookkeeping change together or not at all.
 
-use std::collections::BTreeMap;
+pub(crate) mod files;
 
-use penstock_timeline::{Changes, RangeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use penstock_timeline::{Changes, Instant, RangeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::DataFile;
-
-/// Raised whenever an older release would misread a ledger, or drop part of it when committing.
-const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,13 +18,53 @@ pub struct Ledger {
     pub changes: Changes,
     /// The highest `_load` given out; in a keyed table's snapshot, the highest folded in.
     pub last_load: i64,
-    pub files: Vec<LoadedFile>,
+    #[serde(skip)]
+    pub files: Arc<[LoadedFile]>,
+    /// The attachment that holds `files`. Kept by commits.
+    pub file_list: Option<String>,
     /// For a keyed table: the last load was taken as its whole content.
     pub files_are_whole: bool,
     pub rejects: Option<PairedRejects>,
     /// For each table that this one is derived from, the version that it reflects.
     pub consumed: BTreeMap<String, Position>,
     pub view: Option<ViewState>,
+    /// For each write-ahead log, by its id, the last record that is in the table.
+    pub flushed: BTreeMap<String, u64>,
+    /// The idempotency keys of those records, oldest first.
+    pub keys: Vec<KeyFile>,
+    pub sources: BTreeMap<String, SourceState>,
+    /// Rows before this time have expired.
+    pub floor: Option<Instant>,
+}
+
+impl Ledger {
+    pub fn flushed_of(&self, log_id: &str) -> u64 {
+        self.flushed.get(log_id).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn has_files_of(&self, other: &Ledger) -> bool {
+        Arc::ptr_eq(&self.files, &other.files) || self.files == other.files
+    }
+
+    pub(crate) fn attachments(&self) -> impl Iterator<Item = String> {
+        self.keys.iter().map(|keys| &keys.name).chain(&self.file_list).cloned()
+    }
+}
+
+/// An attachment that holds idempotency keys.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeyFile {
+    pub name: String,
+    /// Keys are numbered in the order of their arrival.
+    pub numbers: std::ops::Range<u64>,
+}
+
+/// What a producer that sends its positions has delivered.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SourceState {
+    /// Of bytes. Batches can arrive out of order.
+    pub received: RangeSet,
+    pub heard_at: Instant,
 }
 
 /// A version of one table. The id tells it from a later table of the same name.
@@ -41,6 +81,9 @@ pub struct ViewState {
     pub published: RangeSet,
     /// The published ranges that equal the query at the `consumed` versions. The rest are stale.
     pub current: RangeSet,
+    /// Intervals whose inputs have expired, so that nothing can compute them again.
+    #[serde(default)]
+    pub frozen: RangeSet,
     /// Ranges whose last refresh failed, and why.
     pub failed: RangeSet,
     pub error: Option<String>,
@@ -57,7 +100,7 @@ pub struct PairedRejects {
 }
 
 /// Content that has been loaded, known by its bytes and not by its name.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoadedFile {
     /// Its path when first loaded, which its rows carry as `_source`.
     pub source: String,
@@ -73,25 +116,26 @@ pub struct LoadedFile {
     pub records: u64,
     pub rejected: u64,
     pub load: i64,
-    pub tail: Option<Tail>,
+    #[serde(rename = "tail")]
+    pub unfinished: Option<Unfinished>,
 }
 
 impl LoadedFile {
     /// All that was loaded, an unfinished last record included.
     pub fn content(&self) -> &Digest {
-        self.tail.as_ref().map_or(&self.body, |tail| &tail.through)
+        self.unfinished.as_ref().map_or(&self.body, |unfinished| &unfinished.through)
     }
 
     /// The `_load` values that its rows carry.
     pub fn loads(&self) -> impl Iterator<Item = i64> + use<> {
-        self.tail.as_ref().map(|tail| tail.load).into_iter().chain([self.load])
+        self.unfinished.as_ref().map(|unfinished| unfinished.load).into_iter().chain([self.load])
     }
 }
 
 /// A last record without its newline. Its row is replaced if the file grows from there.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Tail {
-    /// Of the content from its start through the tail.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unfinished {
+    /// Of the content from its start through this record.
     pub through: Digest,
     pub load: i64,
 }
@@ -110,25 +154,4 @@ pub struct Stamp {
     pub inode: u64,
     pub modified_nanos: i64,
     pub changed_nanos: i64,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
-    ledger: T,
-}
-
-impl Ledger {
-    pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec(&Versioned { format: FORMAT, ledger: self }).expect("plain data")
-    }
-
-    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
-        let stored: Versioned<&serde_json::value::RawValue> =
-            serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
-        match stored.format {
-            FORMAT => serde_json::from_str(stored.ledger.get()).map_err(|error| error.to_string()),
-            newer => Err(format!("its format {newer} is from a newer release of Penstock")),
-        }
-    }
 }

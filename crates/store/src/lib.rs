@@ -2,6 +2,9 @@
 //!
 //! The API blocks. All lake I/O goes through an `ObjectStore`, on a runtime that the lake is given.
 
+mod commit;
+mod compact;
+mod cut;
 mod delta;
 mod encode;
 mod file;
@@ -10,16 +13,24 @@ mod ledger;
 mod local;
 mod snapshot;
 mod spec;
+mod tail;
 pub mod threads;
 mod time;
+mod vacuum;
 mod writer;
 
+pub use commit::Commit;
+pub use compact::{Merge, Merged};
 pub use file::DataFile;
-pub use lake::Lake;
-pub use ledger::{Digest, Ledger, LoadedFile, PairedRejects, Position, Stamp, Tail, ViewState};
+pub use lake::{Held, Lake};
+pub use ledger::{
+    Digest, KeyFile, Ledger, LoadedFile, PairedRejects, Position, SourceState, Stamp, Unfinished,
+    ViewState,
+};
 pub use local::{DurableFolder, WriterLock};
-pub use snapshot::{Commit, Snapshot};
+pub use snapshot::Snapshot;
 pub use spec::{TableSpec, type_name};
+pub use tail::{Chunk, Pinned, with_schema};
 pub use time::{instants, ranges_of, rows_within};
 pub use writer::{TableWriter, Written};
 

@@ -16,8 +16,8 @@ use object_store::{
     ObjectStore, PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
 
-/// `LocalFileSystem`, except that a finished write survives power loss. It offers only the one
-/// write that a lake needs: creating a file that does not exist yet.
+/// `LocalFileSystem`, except that a finished write survives power loss. It offers only the writes
+/// that a lake needs: of whole files.
 #[derive(Debug)]
 pub struct DurableFolder {
     root: PathBuf,
@@ -49,16 +49,23 @@ fn create_folder(folder: &FsPath) -> io::Result<()> {
     }
 }
 
-fn create_file(path: &FsPath, payload: &PutPayload) -> io::Result<()> {
+const DRAFT_ENDING: &str = ".tmp";
+
+/// Whether `path` is a file that is being written, or was when a process died.
+pub(crate) fn is_draft(path: &Path) -> bool {
+    path.filename().is_some_and(|name| name.starts_with('.') && name.ends_with(DRAFT_ENDING))
+}
+
+fn write_file(path: &FsPath, payload: &PutPayload, overwrites: bool) -> io::Result<()> {
     let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
     create_folder(folder)?;
     let mut draft = tempfile::Builder::new()
         .prefix(".")
-        .suffix(".tmp")
+        .suffix(DRAFT_ENDING)
         .make_in(folder, |path| std::fs::File::create_new(path))?;
     payload.iter().try_for_each(|bytes| draft.write_all(bytes))?;
     draft.as_file().sync_all()?;
-    draft.persist_noclobber(path)?;
+    if overwrites { draft.persist(path) } else { draft.persist_noclobber(path) }?;
     sync_folder(folder)
 }
 
@@ -76,11 +83,12 @@ impl ObjectStore for DurableFolder {
         payload: PutPayload,
         options: PutOptions,
     ) -> Result<PutResult> {
-        if options.mode != PutMode::Create {
-            return Err(self.unsupported("overwriting"));
-        }
+        let overwrites = match options.mode {
+            PutMode::Update(_) => return Err(self.unsupported("conditional update")),
+            mode => mode == PutMode::Overwrite,
+        };
         let path = self.files.path_to_filesystem(location)?;
-        match tokio::task::spawn_blocking(move || create_file(&path, &payload)).await? {
+        match tokio::task::spawn_blocking(move || write_file(&path, &payload, overwrites)).await? {
             Ok(()) => Ok(PutResult { e_tag: None, version: None }),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 Err(Error::AlreadyExists { path: location.to_string(), source: error.into() })

@@ -1,10 +1,12 @@
 //! Rows as points in time.
 
+use std::collections::BTreeMap;
+
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Date32Type, TimestampMicrosecondType};
-use penstock_timeline::{Instant, NULL_TIME, Range, RangeSet, Zone};
+use penstock_timeline::{Bucket, Instant, NULL_TIME, Range, RangeSet, Zone};
 
 use crate::Result;
 
@@ -46,4 +48,32 @@ pub fn ranges_of(column: &dyn Array, zone: Zone) -> RangeSet {
         .map(|&time| Range::new(time, time.saturating_add(1)))
         .collect::<RangeSet>()
         .coarsen(MOST)
+}
+
+/// What each hour holds, by its start.
+#[derive(Default)]
+pub(crate) struct Hours {
+    pub sizes: BTreeMap<Instant, usize>,
+    pub touched: RangeSet,
+}
+
+impl Hours {
+    pub fn of(mut times: &[Instant], row_bytes: usize, zone: Zone) -> Self {
+        let mut hours: BTreeMap<Instant, (usize, Range)> = BTreeMap::new();
+        while let Some(&first) = times.first() {
+            let hour = Bucket::hour(zone).around(first);
+            let (mut rows, mut least, mut greatest) = (1, first, first);
+            for &time in times[1..].iter().take_while(|&&time| hour.contains(time)) {
+                (rows, least, greatest) = (rows + 1, least.min(time), greatest.max(time));
+            }
+            let touched = Range::new(least, greatest.saturating_add(1));
+            let known = hours.entry(hour.start).or_insert((0, touched));
+            *known = (known.0 + rows * row_bytes, known.1.hull(touched));
+            times = &times[rows..];
+        }
+        Hours {
+            sizes: hours.iter().map(|(start, (bytes, _))| (*start, *bytes)).collect(),
+            touched: hours.values().map(|(_, touched)| *touched).collect(),
+        }
+    }
 }

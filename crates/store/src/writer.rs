@@ -8,7 +8,6 @@ use std::sync::{Mutex, MutexGuard};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{cast, max, min};
 use arrow::datatypes::{DataType, Int64Type};
-use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use penstock_timeline::RangeSet;
 use tokio::task::JoinHandle;
@@ -26,6 +25,7 @@ pub struct TableWriter {
     lake: Lake,
     folder: Path,
     spec: TableSpec,
+    is_clustered: bool,
     state: Mutex<State>,
 }
 
@@ -48,12 +48,20 @@ pub struct Written {
 impl TableWriter {
     pub fn new(table: &Snapshot, spec: &TableSpec) -> Self {
         let (lake, folder) = (table.lake.clone(), table.folder.clone());
-        TableWriter { lake, folder, spec: spec.clone(), state: Mutex::default() }
+        // A keyed table's rows come sorted by key, and stay so.
+        let is_clustered = spec.key.is_empty();
+        TableWriter { lake, folder, spec: spec.clone(), is_clustered, state: Mutex::default() }
     }
 
     /// Makes this one of `count` writers that together buffer as much as one does.
     pub fn one_of(self, count: usize) -> Self {
         self.state().buffer.siblings = count - 1;
+        self
+    }
+
+    /// Keeps the rows in their order, and does not give busy hours files of their own.
+    pub(crate) fn unclustered(mut self) -> Self {
+        self.is_clustered = false;
         self
     }
 
@@ -65,7 +73,8 @@ impl TableWriter {
     /// The calling thread encodes any files that are due.
     pub fn push(&self, sequence: u64, batch: RecordBatch) -> Result<()> {
         if batch.num_rows() > 0 {
-            let (piece, hours) = Piece::new(sequence, batch, &self.spec, self.lake.zone);
+            let (piece, hours) =
+                Piece::new(sequence, batch, &self.spec, self.lake.zone, self.is_clustered);
             let mut state = self.state();
             let plans = state.buffer.add(piece, hours);
             state.plan(plans);
@@ -114,7 +123,7 @@ impl TableWriter {
         }
         let (content, stats) = encode::file(&self.spec, batches)?;
         let mut file = DataFile {
-            name: format!("{}.zstd.parquet", uuid::Uuid::new_v4()),
+            name: DataFile::new_name(),
             bytes: content.len() as u64,
             rows,
             time_bounds: None,
@@ -160,10 +169,6 @@ impl State {
 impl Drop for TableWriter {
     fn drop(&mut self) {
         while self.await_uploads(0).is_err() {}
-        for (_, file) in &self.state().files {
-            let path = self.folder.clone().join(file.name.as_str());
-            // A file left behind is only wasted space.
-            let _ = self.lake.runtime.block_on(self.lake.storage.delete(&path));
-        }
+        self.lake.discard(&self.folder, self.state().files.iter().map(|(_, file)| file));
     }
 }

@@ -257,7 +257,7 @@ impl Walk<'_> {
 
     fn reach(&mut self, scan: &TableScan, demand: Demand) {
         let Some(table) = StoredTable::of_scan(scan) else { return };
-        let time = table.snapshot.spec.time.as_ref();
+        let time = table.pinned.snapshot.spec.time.as_ref();
         let column =
             time.and_then(|time| scan.projected_schema.index_of_column_by_name(None, time));
         let map = column.map_or(TimeMap::UNKNOWN, |column| demand.map_of(column));

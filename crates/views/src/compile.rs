@@ -1,15 +1,16 @@
 //! From a view's definition to its plan, schema, interval and time maps.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{LogicalPlan, TableScan};
-use datafusion::sql::sqlparser::ast::{Expr, ObjectName, Spanned, Statement, visit_expressions};
-use penstock_project::{Diagnostic, Member, Name, Site, View, normalize, relations_read};
+use datafusion::sql::sqlparser::ast::{ObjectName, Spanned, Statement};
+use penstock_project::{
+    Diagnostic, Member, Name, Retention, Site, View, normalize, relations_read,
+};
 use penstock_query::{Catalog, Session, StoredTable, stored_type};
 use penstock_store::{Snapshot, TableSpec, type_name};
 use penstock_timeline::{Bucket, Range, RangeSet, TimeMap, Zone};
@@ -25,6 +26,8 @@ pub struct Materialized {
     /// A view without time is one interval.
     pub time: Option<ViewTime>,
     pub scans: Vec<Scan>,
+    pub retention: Option<Retention>,
+    pub site: Site,
     pub(crate) plan: LogicalPlan,
 }
 
@@ -80,10 +83,17 @@ pub fn compile(
                 &view.name.name,
                 view.spec.clone(),
             );
-            catalog.add_materialized_view(view.name.clone(), empty, bucket);
+            catalog.add_materialized_view(
+                view.name.clone(),
+                Arc::new(empty).into(),
+                &view.spec.schema,
+                bucket,
+            );
             compiled.push(view);
         } else {
-            catalog.add_view(view.name.clone(), plan, view.query.to_string());
+            catalog
+                .add_view(view.name.clone(), plan, view.query.to_string())
+                .map_err(|it| view.site.error(it))?;
             plain.insert(&view.name, expansion);
         }
     }
@@ -103,32 +113,22 @@ impl Expansion {
         let names = relations_read(&view.query);
         let beneath: Vec<&Expansion> =
             names.iter().filter_map(|name| plain.get(&Name::from_sql(name)?)).collect();
-        let own_call = visit_expressions(&view.query, |expr| {
-            if let Expr::Function(call) = expr
-                && let Some(name) =
-                    call.name.0.last().and_then(|part| part.as_ident()).map(normalize)
-                && session.is_volatile(&name)
-            {
-                return ControlFlow::Break((
-                    format!("{name}()"),
-                    view.site.narrow(call.name.span()),
-                ));
-            }
-            ControlFlow::Continue(())
-        });
-        let is_catalog = |name: &&ObjectName| {
-            Name::from_sql(name).is_some_and(|it| it.schema == "information_schema")
+        let own_call = session.volatile_call(&view.query);
+        let own_call =
+            own_call.map(|name| (format!("{}()", normalize(&name)), view.site.narrow(name.span)));
+        let is_moving = |name: &&ObjectName| {
+            Name::from_sql(name)
+                .is_some_and(|it| it.schema == "information_schema" || it != it.without_live())
         };
-        let catalog = names
+        let moving = names
             .iter()
-            .find(is_catalog)
+            .find(is_moving)
             .map(|name| (name.to_string(), view.site.narrow(name.span())));
         let hashes: Vec<u128> = beneath.iter().map(|expansion| expansion.hash).collect();
         Expansion {
             hash: XxHash3_128::oneshot(format!("{} {hashes:?}", view.query).as_bytes()),
             volatile_part: own_call
-                .break_value()
-                .or(catalog)
+                .or(moving)
                 .or_else(|| beneath.iter().find_map(|it| it.volatile_part.clone())),
         }
     }
@@ -168,6 +168,12 @@ fn materialize(
         }
         (None, None) => None,
     };
+    if let Some(retention) = view.retention.as_ref().filter(|_| time.is_none()) {
+        return Err(retention
+            .site
+            .error("`retention` needs a time column")
+            .help("select a timestamp, or name one with `time`"));
+    }
     let time_name = column.map(|column| schema.field(column).name().as_str());
     let columns: Vec<String> = schema
         .fields()
@@ -190,6 +196,8 @@ fn materialize(
         definition: format!("{:032x}", XxHash3_128::oneshot(identity.as_bytes())),
         time,
         scans: inputs.into_iter().map(scan).collect(),
+        retention: view.retention.clone(),
+        site: view.site.clone(),
         plan,
     })
 }

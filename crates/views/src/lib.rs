@@ -4,10 +4,12 @@
 
 mod analysis;
 mod compile;
+mod live;
 mod refresh;
 mod schedule;
 mod slices;
 
 pub use compile::{Materialized, Scan, ViewTime, compile};
+pub use live::{Live, Partials};
 pub use refresh::{RefreshReport, refresh};
 pub use schedule::{Schedule, Standing, Standings, closes_at};

@@ -2,10 +2,13 @@
 
 mod compute;
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use anyhow::Result;
 use penstock_ingest::Progress;
 use penstock_query::Session;
-use penstock_store::{Commit, Snapshot, TableWriter, instants, ranges_of, rows_within};
+use penstock_store::{Commit, Snapshot, TableWriter};
 use penstock_timeline::RangeSet;
 
 use crate::slices::{self, Slice};
@@ -25,6 +28,8 @@ pub struct RefreshReport {
     pub restated: RangeSet,
     pub failed: RangeSet,
     pub error: Option<String>,
+    /// The inputs whose changes the restatements are for.
+    pub causes: BTreeSet<String>,
 }
 
 /// Brings `snapshot` and `schedule` up to date with `inputs`. An interval whose query fails keeps
@@ -32,12 +37,19 @@ pub struct RefreshReport {
 pub fn refresh(
     session: &Session,
     view: &Materialized,
-    snapshot: &mut Snapshot,
+    snapshot: &mut Arc<Snapshot>,
     schedule: &mut Schedule,
     inputs: &Standings,
     progress: &dyn Progress,
 ) -> Result<RefreshReport> {
-    let mut report = RefreshReport::default();
+    let has_changed = |scan: &&crate::Scan| {
+        let consumed = snapshot.ledger.consumed.get(&scan.input.to_string());
+        let changed =
+            view.affected(scan, &inputs[&scan.input].pinned.snapshot.changed_since(consumed));
+        !changed.intersect(&schedule.due).intersect(&schedule.state.published).is_empty()
+    };
+    let causes = view.scans.iter().filter(has_changed).map(|scan| scan.input.to_string());
+    let mut report = RefreshReport { causes: causes.collect(), ..RefreshReport::default() };
     let slices = slices::cut(view, &schedule.due, inputs);
     progress
         .start(&format!("refreshing {}", view.name), slices.iter().map(|slice| slice.bytes).sum());
@@ -46,6 +58,7 @@ pub fn refresh(
     if groups.is_empty() && is_redescribed {
         groups.push(Vec::new());
     }
+    let untried = schedule.resting.subtract(&schedule.due);
     for slices in groups {
         let rest = TableWriter::new(snapshot, &view.spec);
         let computation = Computation {
@@ -76,7 +89,8 @@ pub fn refresh(
         if schedule.is_rebuild {
             (commit.remove, commit.changed) = (snapshot.files.clone(), RangeSet::all());
         } else {
-            make_room(snapshot, &outcome.done, &rest, &mut commit)?;
+            commit.changed =
+                snapshot.cut(&outcome.done, &rest, &mut commit)?.union(&commit.changed);
         }
         commit.add.extend(rest.finish(session.threads)?.files);
 
@@ -87,12 +101,13 @@ pub fn refresh(
             report.published.union(&outcome.done.subtract(&state.published).intersect(&with_rows));
         (state.published, state.current) =
             (state.published.union(&outcome.done), state.current.union(&outcome.done));
-        (state.failed, state.error) = (report.failed.clone(), report.error.clone());
+        state.failed = report.failed.union(&untried);
+        state.error = report.error.clone().or(state.error.filter(|_| !untried.is_empty()));
         commit.ledger.view = Some(state.clone());
         let positions = view
             .scans
             .iter()
-            .map(|scan| (scan.input.to_string(), inputs[&scan.input].snapshot.position()));
+            .map(|scan| (scan.input.to_string(), inputs[&scan.input].pinned.snapshot.position()));
         commit.ledger.consumed =
             positions.filter_map(|(name, position)| Some((name, position?))).collect();
         *snapshot = snapshot.commit(commit)?;
@@ -115,38 +130,4 @@ fn group(slices: Vec<Slice>, bytes_per_group: u64) -> Vec<Vec<Slice>> {
         bytes += slice.bytes;
     }
     groups
-}
-
-/// Removes the files that have rows in `replaced`, and hands their other rows to `rest`.
-fn make_room(
-    snapshot: &Snapshot,
-    replaced: &RangeSet,
-    rest: &TableWriter,
-    commit: &mut Commit,
-) -> Result<()> {
-    let (zone, outside) = (snapshot.lake.zone, replaced.complement());
-    for file in snapshot.files_within(replaced) {
-        let extent = snapshot.times(file);
-        let mut dropped = extent.clone();
-        if let Some(time) =
-            snapshot.spec.time_position().filter(|_| !extent.subtract(replaced).is_empty())
-        {
-            let mut kept = Vec::new();
-            dropped = RangeSet::default();
-            for batch in snapshot.read(file)? {
-                let batch = batch?;
-                let times = instants(batch.column(time), zone);
-                let old_times = rows_within(&batch.project(&[time])?, &times, replaced)?;
-                dropped = dropped.union(&ranges_of(old_times.column(0), zone));
-                kept.push(rows_within(&batch, &times, &outside)?);
-            }
-            if dropped.is_empty() {
-                continue;
-            }
-            kept.into_iter().try_for_each(|batch| rest.push(0, batch))?;
-        }
-        commit.changed = commit.changed.union(&dropped.intersect(replaced));
-        commit.remove.push(file.clone());
-    }
-    Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use penstock_project::Name;
-use penstock_store::{Snapshot, ViewState};
+use penstock_store::{Pinned, Snapshot, ViewState};
 use penstock_timeline::{BEGINNING, END, Instant, NULL_TIME, Range, RangeSet};
 
 use crate::{Materialized, Scan};
@@ -12,7 +12,7 @@ use crate::{Materialized, Scan};
 /// How far a table or view can be relied on as an input.
 #[derive(Clone)]
 pub struct Standing {
-    pub snapshot: Arc<Snapshot>,
+    pub pinned: Pinned,
     /// Ranges whose time has not come.
     pub open: RangeSet,
     /// Closed ranges that are known to be incomplete. Nothing is computed from them.
@@ -29,12 +29,8 @@ pub type Standings = HashMap<Name, Standing>;
 
 impl Standing {
     /// A table is complete through the clock less its `wait`, unless a source is behind.
-    pub fn of_table(
-        snapshot: &Snapshot,
-        wait: i64,
-        now: Instant,
-        sources_are_current: bool,
-    ) -> Self {
+    pub fn of_table(pinned: Pinned, wait: i64, now: Instant, sources_are_current: bool) -> Self {
+        let (snapshot, unflushed) = (&pinned.snapshot, pinned.tail_times());
         let open = snapshot
             .spec
             .time
@@ -43,10 +39,10 @@ impl Standing {
         Standing {
             open: open.into_iter().collect(),
             blocked: if sources_are_current { RangeSet::default() } else { RangeSet::all() },
-            pending: RangeSet::default(),
-            occupied: snapshot.extent(&snapshot.files),
+            occupied: snapshot.extent(&snapshot.files).union(&unflushed),
+            pending: unflushed,
             wait: Some(wait),
-            snapshot: Arc::new(snapshot.clone()),
+            pinned,
         }
     }
 }
@@ -60,6 +56,10 @@ pub struct Schedule {
     pub blocked: RangeSet,
     /// Closed, computable, and either never published or stale.
     pub due: RangeSet,
+    /// Frozen or expired. It counts as current, whatever its inputs do.
+    pub settled: RangeSet,
+    /// Failed, with no change in its inputs since, so it would only fail again.
+    pub resting: RangeSet,
     pub occupied: RangeSet,
 }
 
@@ -78,13 +78,23 @@ impl Schedule {
         let mut state = stored.cloned().unwrap_or_else(fresh);
         let stale = reach(&|scan, input| {
             let consumed = snapshot.ledger.consumed.get(&scan.input.to_string());
-            Some(input.snapshot.changed_since(consumed).union(&input.pending))
+            Some(input.pinned.snapshot.changed_since(consumed).union(&input.pending))
         });
-        state.current = state.current.subtract(&stale);
+        // A view that needs all earlier input cannot stand over a retention, so it is newer than
+        // that expiry, and is of the rows that are left.
+        let frozen = reach(&|scan, input| {
+            scan.map.earliest.as_ref().map(|_| input.pinned.snapshot.expired())
+        });
+        state.frozen = state.frozen.union(&frozen);
+        let settled = state.frozen.union(&snapshot.expired());
+        state.current = state.current.subtract(&stale).union(&settled);
+        state.published = state.published.union(&settled);
+        let resting = state.failed.subtract(&stale).subtract(&state.current);
         // An input with no latest time holds nothing open, and a clock set back reopens nothing.
         let open = reach(&|scan, input| scan.map.latest.as_ref().map(|_| input.open.clone()));
         let open = open.subtract(&state.published);
-        let blocked = reach(&|_, input| Some(input.blocked.clone())).subtract(&open);
+        let blocked =
+            reach(&|_, input| Some(input.blocked.clone())).subtract(&open.union(&settled));
         let is_rebuild = stored.is_none() && snapshot.version.is_some();
         let due = match is_rebuild && !blocked.is_empty() {
             true => RangeSet::default(),
@@ -94,12 +104,18 @@ impl Schedule {
             true => reach(&|scan, input| scan.map.is_bounded().then(|| input.occupied.clone())),
             false => RangeSet::all(),
         };
-        Schedule { is_rebuild, state, open, blocked, due, occupied }
+        Schedule { is_rebuild, state, open, blocked, due, settled, resting, occupied }
+    }
+
+    /// The end of what has been published without a gap. A restatement does not move it back.
+    pub fn published_through(&self) -> Instant {
+        let real = self.state.published.union(&Range::NULL.into());
+        real.iter().next().map_or(BEGINNING, |range| range.end)
     }
 
     /// The view as an input. With `is_forecast`, what is due counts as about to be refreshed,
     /// unless it failed last time.
-    pub fn standing(&self, snapshot: &Snapshot, is_forecast: bool) -> Standing {
+    pub fn standing(&self, snapshot: &Arc<Snapshot>, is_forecast: bool) -> Standing {
         let coming = if is_forecast { self.due.clone() } else { RangeSet::default() };
         let stored = snapshot.extent(&snapshot.files);
         Standing {
@@ -113,7 +129,7 @@ impl Schedule {
             pending: coming.intersect(&self.occupied.union(&stored)),
             occupied: self.occupied.subtract(&self.state.current).union(&stored),
             wait: None,
-            snapshot: Arc::new(snapshot.clone()),
+            pinned: snapshot.clone().into(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
-use datafusion::common::{Column, Result, ScalarValue};
+use datafusion::common::{Column, DFSchema, Result, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, lit};
 use penstock_query::StoredTable;
@@ -26,7 +26,7 @@ pub(crate) fn cut(view: &Materialized, due: &RangeSet, inputs: &Standings) -> Ve
     // Each input file weighs in at the first due interval that reads it.
     let (mut weights, mut shared_bytes): (Vec<(Instant, u64)>, u64) = (Vec::new(), 0);
     for scan in &view.scans {
-        let input = &inputs[&scan.input].snapshot;
+        let input = &inputs[&scan.input].pinned.snapshot;
         if !scan.map.is_bounded() {
             shared_bytes += input.bytes();
             continue;
@@ -72,21 +72,25 @@ pub(crate) fn split(view: &Materialized, slice: Slice, occupied: &RangeSet) -> O
     (ranges.len() > 1).then(|| ranges.into_iter().map(|range| Slice { range, bytes }).collect())
 }
 
-/// The view's SELECT for `range` alone, over the pinned `inputs`.
-pub(crate) fn plan(
+/// `plan`, which is the view's SELECT, for `range` alone and over the pinned `inputs`.
+pub(crate) fn limit(
     view: &Materialized,
+    plan: LogicalPlan,
     range: Range,
     inputs: &Standings,
     zone: Zone,
+    reads_live: bool,
 ) -> Result<LogicalPlan> {
-    let limited = view.plan.clone().transform_up_with_subqueries(|node| {
+    let limited = plan.transform_up_with_subqueries(|node| {
         let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
         let known = view.scans.iter().find(|known| known.id == scan_id(&scan.source));
         let Some((known, mut table)) = known.zip(StoredTable::of_scan(scan)) else {
             return Ok(Transformed::no(node));
         };
-        table.snapshot = inputs[&known.input].snapshot.clone();
+        table.pinned = inputs[&known.input].pinned.clone();
+        table.is_live = reads_live && table.is_view;
         let time = table
+            .pinned
             .snapshot
             .spec
             .time
@@ -102,8 +106,17 @@ pub(crate) fn plan(
 }
 
 fn within(plan: LogicalPlan, time: Option<usize>, range: Range, zone: Zone) -> Result<LogicalPlan> {
-    let Some(time) = time.filter(|_| range != Range::ALL) else { return Ok(plan) };
-    let (qualifier, field) = plan.schema().qualified_field(time);
+    if time.is_none() || range == Range::ALL {
+        return Ok(plan);
+    }
+    let condition = condition(plan.schema(), time, range, zone);
+    LogicalPlanBuilder::from(plan).filter(condition)?.build()
+}
+
+/// Whether a row's `time` column lies in `range`.
+pub(crate) fn condition(schema: &DFSchema, time: Option<usize>, range: Range, zone: Zone) -> Expr {
+    let Some(time) = time.filter(|_| range != Range::ALL) else { return lit(true) };
+    let (qualifier, field) = schema.qualified_field(time);
     let column = || Expr::Column(Column::from((qualifier, field)));
     let value = |instant: Instant| match field.data_type() {
         DataType::Timestamp(_, label) => {
@@ -117,10 +130,9 @@ fn within(plan: LogicalPlan, time: Option<usize>, range: Range, zone: Zone) -> R
     let until = is_finite(range.end).then(|| column().lt(value(range.end)));
     let real =
         from.into_iter().chain(until).reduce(Expr::and).unwrap_or_else(|| column().is_not_null());
-    let condition = match range {
+    match range {
         Range::NULL => column().is_null(),
         Range { start: NULL_TIME, .. } => column().is_null().or(real),
         _ => real,
-    };
-    LogicalPlanBuilder::from(plan.clone()).filter(condition)?.build()
+    }
 }

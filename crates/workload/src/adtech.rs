@@ -4,13 +4,17 @@ use std::path::Path;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::create;
 use crate::draw::{Draw, address, iso};
+use crate::{Queries, create};
 
-pub(crate) const REPORT: &str = "\
+pub(crate) const QUERIES: Queries = Queries {
+    report: "\
 SELECT country, sum(auctions) AS auctions, sum(impressions) AS impressions, sum(clicks) AS clicks,
        round(sum(revenue_micros) / 1e6, 2) AS revenue
-FROM publisher_hourly GROUP BY 1 ORDER BY revenue DESC LIMIT 8";
+FROM publisher_hourly GROUP BY 1 ORDER BY revenue DESC LIMIT 8",
+    live: "SELECT hour, sum(auctions) AS auctions, sum(clicks) AS clicks \
+           FROM publisher_hourly_live GROUP BY 1 ORDER BY 1 DESC LIMIT 4",
+};
 
 const COUNTRIES: [&str; 12] =
     ["US", "GB", "DE", "FR", "CA", "BR", "IN", "JP", "ID", "AU", "ES", "MX"];

@@ -1,12 +1,16 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::create;
 use crate::draw::{Draw, address, time};
+use crate::{Queries, create};
 
-pub(crate) const REPORT: &str = "\
+pub(crate) const QUERIES: Queries = Queries {
+    report: "\
 SELECT host, sum(requests) AS requests, sum(bytes) AS bytes, sum(errors) AS errors
-FROM host_traffic GROUP BY 1 ORDER BY requests DESC, host LIMIT 8";
+FROM host_traffic GROUP BY 1 ORDER BY requests DESC, host LIMIT 8",
+    live: "SELECT at, sum(requests) AS requests \
+           FROM host_traffic_live GROUP BY 1 ORDER BY 1 DESC LIMIT 4",
+};
 
 pub(crate) fn generate(data: &Path, draw: &mut Draw) -> io::Result<String> {
     let mut log = create(data, "access.log")?;

@@ -45,8 +45,8 @@ impl Draw {
 
     /// The time of a row, in milliseconds: in order, give or take two seconds.
     pub fn moment(&mut self, row: u64) -> i64 {
-        let Traffic { rows, start_millis, hours, .. } = self.traffic;
-        let elapsed = u128::from(row) * u128::from(hours) * 3_600_000 / u128::from(rows);
+        let Traffic { rows, start_millis, span_millis, .. } = self.traffic;
+        let elapsed = u128::from(row) * u128::from(span_millis) / u128::from(rows);
         start_millis + elapsed as i64 + self.below(2000) as i64
     }
 

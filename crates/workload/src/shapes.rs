@@ -3,10 +3,13 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::create;
 use crate::draw::{Draw, address, iso};
+use crate::{Queries, create};
 
-pub(crate) const REPORT: &str = "SELECT * FROM events_hourly ORDER BY hour LIMIT 8";
+pub(crate) const QUERIES: Queries = Queries {
+    report: "SELECT * FROM events_hourly ORDER BY hour LIMIT 8",
+    live: "SELECT * FROM events_hourly_live ORDER BY hour DESC LIMIT 4",
+};
 
 const DIMENSIONS: u64 = 74;
 const METRICS: u64 = 55;

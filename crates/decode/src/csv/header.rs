@@ -20,7 +20,7 @@ pub struct CsvLayout {
     pub(crate) header_line: Vec<u8>,
     /// How many cells a record must have. Nameless columns at the end do not count.
     width: usize,
-    body_offset: u64,
+    pub(crate) body_offset: u64,
 }
 
 /// One of a file's first records, as one dialect reads it.

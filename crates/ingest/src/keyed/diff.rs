@@ -20,7 +20,21 @@ pub(super) struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    pub fn write(
+    /// The changes that `rows` make, in a writer that is not finished yet.
+    pub fn of(
+        &self,
+        rows: TableWriter,
+        changes: &Snapshot,
+        folded: &Snapshot,
+    ) -> Result<(TableWriter, KeyedChanges)> {
+        let staged = changes.with_files(rows.finish(self.loader.threads)?.files);
+        let differences = TableWriter::new(changes, &changes.spec);
+        let counts = self.write(folded, &staged, &differences);
+        staged.discard(&staged.files);
+        Ok((differences, counts?))
+    }
+
+    fn write(
         &self,
         folded: &Snapshot,
         loaded: &Snapshot,

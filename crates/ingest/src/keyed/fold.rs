@@ -1,5 +1,7 @@
 //! Applies a keyed table's unfolded changes to its snapshot.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use arrow::array::{AsArray, RecordBatch};
 use penstock_project::hidden;
@@ -12,10 +14,10 @@ use crate::rows::DELETE;
 
 const CHANGES: &str = "changes";
 
-pub(crate) fn fold(loader: &Loader, changes: &Snapshot, folded: &mut Snapshot) -> Result<()> {
+pub(crate) fn fold(loader: &Loader, changes: &Snapshot, folded: &mut Arc<Snapshot>) -> Result<()> {
     let is_ours = folded.ledger.consumed.get(CHANGES).is_some_and(|it| it.table_id == changes.id);
     let (mut base, mut unfolded, mut commit) =
-        (folded.clone(), changes.clone(), folded.begin("FOLD"));
+        (Snapshot::clone(folded), changes.clone(), folded.begin("FOLD"));
     if is_ours {
         unfolded
             .files

@@ -1,13 +1,19 @@
 use penstock_engine::{EventCost, Plan, Reach, TablePlan, ViewAction, ViewPlan};
 use penstock_timeline::Zone;
 
-use super::{count, printable, size, spans};
+use super::{count, expiry, printable, size, spans};
 
 pub fn plan(plan: &Plan, zone: Zone) -> String {
     let tables = plan.tables.iter().map(|table| (&table.name, table_steps(table)));
     let views = plan.views.iter().map(|view| (&view.name, view_step(view, zone)));
-    let steps: Vec<_> =
-        tables.chain(views).filter_map(|(name, step)| Some((name, step?))).collect();
+    let expiring = plan.expiring.iter().map(|(name, it)| {
+        (name, Some(format!("delete {}, as its retention says", expiry(it, zone))))
+    });
+    let steps: Vec<_> = tables
+        .chain(views)
+        .chain(expiring)
+        .filter_map(|(name, step)| Some((name, step?)))
+        .collect();
     let width = steps.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let mut lines = vec![
         if steps.is_empty() {

@@ -1,34 +1,36 @@
 use std::time::Duration;
 
-use penstock_engine::{LoadReport, RunReport, TableRun, ViewRun};
+use penstock_engine::{Chore, LoadReport, RunReport, TableRun, ViewRun};
 use penstock_timeline::Zone;
 
-use super::{count, number, open_intervals, printable, spans};
+use super::{count, expiry, number, open_intervals, spans, text};
 
-pub fn run(report: &RunReport, zone: Zone, took: Duration) {
+pub fn run(report: &RunReport, zone: Zone, took: Duration) -> String {
     let tables = report.tables.iter().map(|table| (&table.name, table_lines(table)));
     let views = report.views.iter().map(|view| (&view.name, view_lines(view, zone)));
-    let busy: Vec<_> = tables.chain(views).filter(|(_, lines)| !lines.is_empty()).collect();
+    let chores = report.chores.iter().map(|chore| (&chore.name, chore_lines(chore, zone)));
+    let busy: Vec<_> =
+        tables.chain(views).chain(chores).filter(|(_, lines)| !lines.is_empty()).collect();
     let width = busy.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    let mut all = Vec::new();
     for (name, lines) in &busy {
         let labels = [name.as_str()].into_iter().chain(std::iter::repeat(""));
-        for (label, line) in labels.zip(lines.iter().flat_map(|line| line.lines())) {
-            eprintln!("{label:width$}  {}", printable(line));
-        }
+        let labelled = labels.zip(lines.iter().flat_map(|line| line.lines()));
+        all.extend(labelled.map(|(label, line)| format!("{label:width$}  {line}")));
     }
-    let failed_tables =
-        report.tables.iter().filter(|table| table.load.is_err()).map(|table| table.name.as_str());
-    let failed_views =
-        report.views.iter().filter(|view| view.error.is_some()).map(|view| view.name.as_str());
-    match failed_tables.chain(failed_views).collect::<Vec<_>>().join(", ").as_str() {
-        "" if busy.is_empty() => eprintln!("Everything is up to date."),
-        "" => eprintln!("Done in {:.2} s.", took.as_secs_f64()),
-        failed => eprintln!("error: the run failed for {failed}"),
-    }
+    all.extend(report.pause.clone());
+    all.push(
+        match report.failures().map(|(name, _)| name).collect::<Vec<_>>().join(", ").as_str() {
+            "" if busy.is_empty() => "Everything is up to date.".into(),
+            "" => format!("Done in {:.2} s.", took.as_secs_f64()),
+            failed => format!("error: the run failed for {failed}"),
+        },
+    );
+    text(all)
 }
 
-pub fn load(table: &str, report: &LoadReport) {
-    for skipped in &report.skipped {
+pub fn load(table: &str, report: &LoadReport) -> String {
+    let skipped = report.skipped.iter().map(|skipped| {
         let what =
             if skipped.partly { "skipped its start, which is" } else { "skipped, its content is" };
         let renamed = if skipped.loaded_as == skipped.file {
@@ -36,12 +38,18 @@ pub fn load(table: &str, report: &LoadReport) {
         } else {
             format!(" from {}", skipped.loaded_as)
         };
-        eprintln!("{}", printable(&format!("{}: {what} already loaded{renamed}", skipped.file)));
-    }
-    match load_lines(table, report).join("\n") {
-        lines if lines.is_empty() => eprintln!("{table}: nothing new to load"),
-        lines => eprintln!("{table}: {}", printable(&lines)),
-    }
+        format!("{}: {what} already loaded{renamed}", skipped.file)
+    });
+    text(skipped.chain([match load_lines(table, report).join("\n") {
+        lines if lines.is_empty() => format!("{table}: nothing new to load"),
+        lines => format!("{table}: {lines}"),
+    }]))
+}
+
+/// Compaction and vacuum change no row, so they are not news.
+fn chore_lines(chore: &Chore, zone: Zone) -> Vec<String> {
+    let expired = chore.expired.iter().map(|it| format!("expired {}", expiry(it, zone)));
+    expired.chain(chore.error.iter().map(|error| format!("error: {error}"))).collect()
 }
 
 fn load_lines(table: &str, report: &LoadReport) -> Vec<String> {

@@ -41,6 +41,7 @@ pub fn status(status: &Status, zone: Zone) -> String {
         notes
             .extend(remarks(relation, zone).map(|remark| format!("{}: {remark}\n", relation.name)));
     }
+    notes.extend(status.notes.iter().map(|note| format!("{note}\n")));
     grid.take_text() + if notes.is_empty() { "" } else { "\n" } + &printable(&notes)
 }
 
@@ -50,6 +51,11 @@ fn remarks(relation: &RelationStatus, zone: Zone) -> impl Iterator<Item = String
         true => why.clone(),
         false => format!("{why} ({})", spans(ranges, zone)),
     });
-    held.into_iter()
-        .chain(relation.open.map(|open| format!("not yet {}", open_intervals(&open, zone))))
+    let open = relation.open.map(|open| format!("not yet {}", open_intervals(&open, zone)));
+    let frozen = relation
+        .frozen_before
+        .map(|it| format!("frozen before {}, as its input has expired", zone.format(it.0)));
+    let expired =
+        relation.expired_before.map(|it| format!("rows before {} have expired", zone.format(it.0)));
+    [held, open, frozen, expired].into_iter().flatten()
 }

@@ -86,7 +86,7 @@ fn from_a_log_to_a_report() {
 #[test]
 fn the_demo_prints_a_report_and_overwrites_nothing() {
     let project = Project::empty();
-    let arguments = ["demo", "--rows", "300", "--start", "2024-03-01T00:00:00Z"];
+    let arguments = ["demo", "--once", "--rows", "300", "--start", "2024-03-01T00:00:00Z"];
     let report = succeed(&project, &arguments).stdout;
     let auctions =
         std::fs::read_to_string(project.path("penstock-demo/data/auctions.jsonl")).unwrap();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{DateTime, Utc};
-use penstock_engine::{Access, Engine, Host, RunReport, Statement};
+use penstock_engine::{Access, Caller, Engine, Host, RunReport, Statement};
 use penstock_timeline::{Instant, ManualClock};
 
 pub struct Project {
@@ -68,12 +68,10 @@ impl Project {
     /// Fails with the first table's or view's failure.
     pub fn run(&self) -> Result<RunReport> {
         let report = self.open(Access::Write)?.run(&())?;
-        let tables =
-            report.tables.iter().filter_map(|it| Some(format!("{:#}", it.load.as_ref().err()?)));
-        match tables.chain(report.views.iter().filter_map(|it| it.error.clone())).next() {
-            Some(error) => bail!(error),
-            None => Ok(report),
+        if let Some((_, error)) = report.failures().next() {
+            bail!(error);
         }
+        Ok(report)
     }
 
     pub fn rows(&self, sql: &str) -> Vec<String> {
@@ -92,7 +90,7 @@ impl Project {
 pub fn rows(engine: &Engine, sql: &str) -> Result<Vec<String>> {
     let options = FormatOptions::default().with_null("NULL");
     let mut rows = Vec::new();
-    for batch in engine.query(Statement::parse(sql)?.remove(0))? {
+    for batch in engine.query(Statement::parse(sql)?.remove(0), &Caller::command_line())? {
         let batch = batch?;
         let columns =
             batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options));

@@ -51,9 +51,9 @@ fn a_newer_format_is_refused() {
     for path in ledgers.map(|entry| entry.unwrap().path()).collect::<Vec<PathBuf>>() {
         fs::write(
             &path,
-            fs::read_to_string(&path).unwrap().replace("\"format\":1", "\"format\":2"),
+            fs::read_to_string(&path).unwrap().replace("\"format\":1", "\"format\":3"),
         )
         .unwrap();
     }
-    assert!(project.run().err().unwrap().to_string().contains("format 2 is from a newer release"));
+    assert!(project.run().err().unwrap().to_string().contains("format 3 is from a newer release"));
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
 use arrow::buffer::ScalarBuffer;
-use penstock_timeline::{Bucket, END, Instant, NULL_TIME, Range, RangeSet, Zone};
+use penstock_timeline::{END, Instant, NULL_TIME, Range, RangeSet, Zone};
 
+use crate::time::Hours;
 use crate::{Result, TableSpec, instants, rows_within};
 
 const BUFFER_BYTES: usize = 96 << 20;
@@ -26,15 +27,14 @@ pub(super) struct Piece {
     is_whole: bool,
 }
 
-/// What each hour holds, by its start.
-#[derive(Default)]
-pub(super) struct Hours {
-    sizes: BTreeMap<Instant, usize>,
-    touched: RangeSet,
-}
-
 impl Piece {
-    pub fn new(sequence: u64, batch: RecordBatch, spec: &TableSpec, zone: Zone) -> (Piece, Hours) {
+    pub fn new(
+        sequence: u64,
+        batch: RecordBatch,
+        spec: &TableSpec,
+        zone: Zone,
+        is_clustered: bool,
+    ) -> (Piece, Hours) {
         let data = batch.columns().iter().map(|column| column.to_data());
         let bytes = data.map(|data| data.get_slice_memory_size().unwrap_or(0)).sum::<usize>();
         let times = spec.time_position().map(|at| instants(batch.column(at), zone));
@@ -42,8 +42,7 @@ impl Piece {
             Some(times) => Hours::of(times, bytes.div_ceil(times.len()), zone),
             None => Hours { touched: RangeSet::all(), ..Hours::default() },
         };
-        // A keyed table's rows come sorted by key, and stay so.
-        if times.is_none() || !spec.key.is_empty() {
+        if times.is_none() || !is_clustered {
             hours.sizes = [(NULL_TIME, bytes)].into();
         }
         let range = hours.touched.hull().unwrap_or(Range::ALL);
@@ -58,27 +57,6 @@ impl Piece {
             is_whole,
             ..self.clone()
         })
-    }
-}
-
-impl Hours {
-    fn of(mut times: &[Instant], row_bytes: usize, zone: Zone) -> Self {
-        let mut hours: BTreeMap<Instant, (usize, Range)> = BTreeMap::new();
-        while let Some(&first) = times.first() {
-            let hour = Bucket::hour(zone).around(first);
-            let (mut rows, mut least, mut greatest) = (1, first, first);
-            for &time in times[1..].iter().take_while(|&&time| hour.contains(time)) {
-                (rows, least, greatest) = (rows + 1, least.min(time), greatest.max(time));
-            }
-            let touched = Range::new(least, greatest.saturating_add(1));
-            let known = hours.entry(hour.start).or_insert((0, touched));
-            *known = (known.0 + rows * row_bytes, known.1.hull(touched));
-            times = &times[rows..];
-        }
-        Hours {
-            sizes: hours.iter().map(|(start, (bytes, _))| (*start, *bytes)).collect(),
-            touched: hours.values().map(|(_, touched)| *touched).collect(),
-        }
     }
 }
 

@@ -159,7 +159,7 @@ impl Lineage<'_> {
             }
             (LogicalPlan::TableScan(scan), _) => {
                 let table = StoredTable::of_scan(scan)?;
-                let is_time = table.snapshot.spec.time.as_ref()
+                let is_time = table.pinned.snapshot.spec.time.as_ref()
                     == Some(scan.projected_schema.field(column).name());
                 return table.bucket.filter(|_| is_time);
             }

@@ -92,7 +92,8 @@ impl Computation<'_> {
     }
 
     fn attempt(&self, slice: Slice, effort: Effort) -> Attempt {
-        let plan = slices::plan(self.view, slice.range, self.inputs, self.snapshot.lake.zone);
+        let (view, zone) = (self.view, self.snapshot.lake.zone);
+        let plan = slices::limit(view, view.plan.clone(), slice.range, self.inputs, zone, false);
         let batches = match plan.and_then(|plan| self.session.run(&plan, effort)) {
             Ok(batches) => batches,
             Err(error) => return Ok(Err(error)),

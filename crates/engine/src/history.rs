@@ -1,0 +1,254 @@
+//! The tables in the schema `system`, and the logs and metrics that tell the same story. Rows wait
+//! in memory for a few seconds, so a crash can lose the last of them.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use arrow::datatypes::{Field, Schema};
+use arrow::json::ReaderBuilder;
+use penstock_ingest::LoadReport;
+use penstock_project::ColumnType::{self, BigInt, Double, Text, Timestamp};
+use penstock_project::{Name, Settings};
+use penstock_store::threads::lock;
+use penstock_store::{TableSpec, TableWriter, Written};
+use penstock_timeline::{Clock, Instant, MINUTE, Period, Range, Zone, is_finite};
+use penstock_views::RefreshReport;
+use serde_json::{Value, json};
+
+use crate::state::Place;
+use crate::writer::Custody;
+use crate::{Chore, Engine};
+
+pub(crate) const SCHEMA: &str = "system";
+/// How long after its time a row is still waited for.
+pub(crate) const WAIT: i64 = MINUTE;
+/// While the lake cannot be written, further rows are dropped.
+const MAX_WAITING: usize = 100_000;
+const MAX_TEXT_BYTES: usize = 4096;
+
+const RUNS: usize = 0;
+const RESTATEMENTS: usize = 1;
+const QUERIES: usize = 2;
+
+/// Each table's time is its first column.
+const TABLES: [(&str, &[(&str, ColumnType)]); 3] = [
+    (
+        "runs",
+        &[
+            ("started_at", Timestamp),
+            ("relation", Text),
+            ("kind", Text),
+            ("duration_ms", Double),
+            ("rows", BigInt),
+            ("range_from", Timestamp),
+            ("range_to", Timestamp),
+            ("outcome", Text),
+            ("error", Text),
+        ],
+    ),
+    (
+        "restatements",
+        &[
+            ("restated_at", Timestamp),
+            ("relation", Text),
+            ("range_from", Timestamp),
+            ("range_to", Timestamp),
+            ("cause", Text),
+        ],
+    ),
+    (
+        "queries",
+        &[
+            ("started_at", Timestamp),
+            ("interface", Text),
+            ("sql", Text),
+            ("duration_ms", Double),
+            ("rows", BigInt),
+            ("outcome", Text),
+            ("error", Text),
+        ],
+    ),
+];
+
+pub(crate) fn names() -> impl Iterator<Item = Name> {
+    TABLES.into_iter().map(|(name, _)| Name::new(Some(SCHEMA), name))
+}
+
+pub(crate) fn retentions(settings: &Settings) -> [Period; 3] {
+    [settings.runs_retention, settings.restatements_retention, settings.queries_retention]
+}
+
+pub(crate) fn specs(zone: Zone) -> impl Iterator<Item = (Name, TableSpec)> {
+    names().zip(TABLES).map(move |(name, (_, columns))| {
+        let fields: Vec<_> =
+            columns.iter().map(|(name, kind)| Field::new(*name, kind.arrow(zone), true)).collect();
+        (name, TableSpec::new(Arc::new(Schema::new(fields)), Some(columns[0].0)))
+    })
+}
+
+/// The rows that are not written yet.
+#[derive(Default)]
+pub(crate) struct History([Mutex<Vec<Value>>; 3]);
+
+impl History {
+    fn add(&self, table: usize, row: Value) {
+        let mut rows = lock(&self.0[table]);
+        if rows.len() < MAX_WAITING {
+            rows.push(row);
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Stopwatch {
+    clock: Arc<dyn Clock>,
+    started_at: Instant,
+    elapsed_then: i64,
+}
+
+impl Stopwatch {
+    fn milliseconds(&self) -> f64 {
+        (self.clock.elapsed() - self.elapsed_then) as f64 / 1000.0
+    }
+}
+
+fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
+}
+
+/// `None` at an end that has no bound.
+fn ends(range: Option<Range>) -> [Option<Instant>; 2] {
+    [range.map(|it| it.start), range.map(|it| it.end)].map(|end| end.filter(|it| is_finite(*it)))
+}
+
+impl Custody {
+    pub(crate) fn note_query(
+        &self,
+        started: &Stopwatch,
+        interface: &str,
+        sql: &str,
+        rows: u64,
+        outcome: &'static str,
+        error: Option<&str>,
+    ) {
+        let duration_ms = started.milliseconds();
+        self.metrics.count_query(outcome, duration_ms / 1000.0);
+        self.history.add(QUERIES, json!({
+            "started_at": started.started_at, "interface": interface, "sql": shortened(sql),
+            "duration_ms": duration_ms, "rows": rows, "outcome": outcome, "error": error.map(shortened),
+        }));
+    }
+
+    fn note_run(
+        &self,
+        relation: &Name,
+        kind: &str,
+        started: &Stopwatch,
+        rows: Option<u64>,
+        range: Option<Range>,
+        error: Option<&str>,
+    ) {
+        let ([from, to], duration_ms) = (ends(range), started.milliseconds());
+        if error.is_none() {
+            tracing::info!(%relation, rows, duration_ms, "{kind} done");
+        }
+        self.history.add(RUNS, json!({
+            "started_at": started.started_at, "relation": relation.to_string(), "kind": kind,
+            "duration_ms": duration_ms, "rows": rows, "range_from": from, "range_to": to,
+            "outcome": if error.is_some() { "failed" } else { "ok" }, "error": error.map(shortened),
+        }));
+    }
+}
+
+impl Engine {
+    pub(crate) fn stopwatch(&self) -> Stopwatch {
+        let clock = self.session.lake.clock.clone();
+        Stopwatch { started_at: clock.now(), elapsed_then: clock.elapsed(), clock }
+    }
+
+    fn custody(&self) -> Option<&Custody> {
+        self.writer.as_ref().map(|writer| &*writer.custody)
+    }
+
+    pub(crate) fn note_load(&self, table: &Name, started: Stopwatch, loaded: &Result<LoadReport>) {
+        let Some(custody) = self.custody() else { return };
+        match loaded {
+            Ok(report) if report.files == 0 => {}
+            Ok(report) => {
+                custody.metrics.events_of(table).add(report.accepted, report.rejected, 0);
+                custody.note_run(table, "load", &started, Some(report.accepted), None, None);
+            }
+            Err(error) => {
+                custody.note_run(table, "load", &started, None, None, Some(&format!("{error:#}")))
+            }
+        }
+    }
+
+    pub(crate) fn note_refresh(&self, view: &Name, started: Stopwatch, done: &RefreshReport) {
+        let Some(custody) = self.custody() else { return };
+        let computed = done.published.union(&done.restated).union(&done.failed);
+        // Intervals with no rows close all the time.
+        if computed.is_empty() && done.error.is_none() {
+            return;
+        }
+        if let Some(error) = done.error.as_ref().filter(|_| !done.failed.is_empty()) {
+            tracing::error!(relation = %view, error, "intervals failed");
+        }
+        custody.metrics.count_refresh(view, done.error.is_none(), !done.restated.is_empty());
+        custody.note_run(
+            view,
+            "refresh",
+            &started,
+            Some(done.rows),
+            computed.hull(),
+            done.error.as_deref(),
+        );
+        let causes: Vec<&str> = done.causes.iter().map(String::as_str).collect();
+        let cause = (!causes.is_empty()).then(|| causes.join(", "));
+        for range in done.restated.iter() {
+            let ([from, to], now) = (ends(Some(range)), started.clock.now());
+            custody.history.add(RESTATEMENTS, json!({
+                "restated_at": now, "relation": view.to_string(), "range_from": from, "range_to": to, "cause": cause,
+            }));
+        }
+    }
+
+    /// Not of the history itself, whose upkeep would then never end.
+    pub(crate) fn note_chore(&self, table: &Name, started: Stopwatch, chore: &Chore) {
+        let Some(custody) = self.custody().filter(|_| table.schema != SCHEMA) else { return };
+        if let Some(expired) = &chore.expired {
+            let range = Range::new(i64::MIN, expired.before.0);
+            custody.note_run(table, "expiry", &started, Some(expired.rows), Some(range), None);
+        }
+        if chore.files_merged > 0 {
+            custody.note_run(table, "compaction", &started, None, None, None);
+        }
+        if chore.error.is_some() {
+            custody.note_run(table, "housekeeping", &started, None, None, chore.error.as_deref());
+        }
+    }
+
+    /// Rows whose commit fails are lost: it may have landed, so trying again could double them.
+    pub(crate) fn write_history(&self) -> Result<()> {
+        let Some(custody) = self.custody() else { return Ok(()) };
+        for (at, waiting) in
+            custody.history.0.iter().enumerate().filter(|(_, it)| !lock(it).is_empty())
+        {
+            self.change(Place::Derived(self.views.len() + at), |table| {
+                let rows = std::mem::take(&mut *lock(waiting));
+                let mut decoder = ReaderBuilder::new(table.spec.schema.clone())
+                    .with_batch_size(rows.len().max(1))
+                    .build_decoder()?;
+                decoder.serialize(&rows)?;
+                let Some(batch) = decoder.flush()? else { return Ok(()) };
+                let (mut commit, writer) =
+                    (table.begin("WRITE"), TableWriter::new(table, &table.spec));
+                writer.push(0, batch)?;
+                Written { files: commit.add, touched: commit.changed } = writer.finish(1)?;
+                *table = table.commit(commit)?;
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

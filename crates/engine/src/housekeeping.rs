@@ -1,0 +1,131 @@
+//! Keeps every table small and quick to open: expiry, compaction, checkpoints and vacuum.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use penstock_project::{Name, hidden};
+use penstock_store::threads::lock;
+use penstock_store::{DataFile, Snapshot};
+use penstock_timeline::MINUTE;
+
+use crate::pass::Pace;
+use crate::state::{Place, State};
+use crate::troubles::Job;
+use crate::{Engine, Expiry};
+
+const VACUUM_EVERY: i64 = 10 * MINUTE;
+const MERGES_PER_COMMIT: usize = 16;
+
+/// What housekeeping did to one Delta table.
+#[derive(Default)]
+pub struct Chore {
+    pub name: String,
+    pub expired: Option<Expiry>,
+    /// How many fewer files compaction left.
+    pub files_merged: usize,
+    pub files_deleted: usize,
+    pub error: Option<String>,
+}
+
+impl Engine {
+    /// What a server does every few seconds.
+    pub fn keep_house_due(&self) -> Result<Vec<Chore>> {
+        self.keep_house(Pace::Continuous)
+    }
+
+    pub(crate) fn keep_house(&self, pace: Pace) -> Result<Vec<Chore>> {
+        let (writer, elapsed) = (self.writer()?, self.session.lake.clock.elapsed());
+        let mut next_vacuum = lock(&writer.next_vacuum);
+        let vacuums = pace == Pace::Thorough || elapsed >= *next_vacuum;
+        if vacuums {
+            *next_vacuum = elapsed + VACUUM_EVERY.min(self.settings().vacuum_after);
+        }
+        let (mut chores, state) = (Vec::new(), self.state()?);
+        // Only names and sizes are kept, as a snapshot that is held is spared by vacuum.
+        let work: Vec<_> = self
+            .relations(&state)
+            .map(|(name, place, it)| {
+                let expires = self.wanted_floor(place, &it.snapshot, state.now).is_some();
+                (name, place, expires, it.snapshot.version.is_some())
+            })
+            .collect();
+        drop(state);
+        for (name, place, expires, exists) in work {
+            let is_resting = pace == Pace::Continuous
+                && writer.troubles.is_backing_off(&name, Job::Housekeeping);
+            if !exists || is_resting || self.winding_down.is_cancelled() {
+                continue;
+            }
+            let (mut chore, started) =
+                (Chore { name: name.to_string(), ..Chore::default() }, self.stopwatch());
+            let outcome = writer.troubles.attempt(&name, Job::Housekeeping, || {
+                chore.expired = expires.then(|| self.expire(&name, place)).transpose()?.flatten();
+                self.compact(place, &mut chore)?;
+                self.tidy_log(place, vacuums, &mut chore)
+            });
+            chore.error = outcome.err().map(|error| format!("{error:#}"));
+            self.note_chore(&name, started, &chore);
+            chores.push(chore);
+        }
+        if let Err(error) = self.write_history() {
+            let name = Name::new(Some("system"), "runs").to_string();
+            chores.push(Chore { name, error: Some(format!("{error:#}")), ..Chore::default() });
+        }
+        Ok(chores)
+    }
+
+    fn latest(&self, place: Place) -> Result<(Arc<Snapshot>, State)> {
+        let state = self.state()?;
+        Ok((state.at(place).snapshot.clone(), state))
+    }
+
+    fn compact(&self, place: Place, chore: &mut Chore) -> Result<()> {
+        loop {
+            let (table, state) = self.latest(place)?;
+            let folded = match place {
+                Place::Table { at, part: 0 } => state.tables[at].folded.as_ref(),
+                _ => None,
+            };
+            // A fold tells the changes that it has yet to apply by their files.
+            let is_folded = |file: &DataFile| {
+                folded.is_none_or(|it| {
+                    *file.integer_bounds(hidden::LOAD).end() <= it.snapshot.ledger.last_load
+                })
+            };
+            let merges =
+                table.merges(|file| table.spec.key.is_empty() && is_folded(file)).into_iter();
+            let merged = merges
+                .take_while(|_| !self.winding_down.is_cancelled())
+                .filter_map(|it| table.merge(it).transpose());
+            let merged: Vec<_> = merged.take(MERGES_PER_COMMIT).collect::<Result<_, _>>()?;
+            if merged.is_empty() {
+                return Ok(());
+            }
+            let fewer = self.change(place, |table| {
+                let Some(commit) = table.replace(merged) else { return Ok(0) };
+                let fewer = commit.remove.len() - commit.add.len();
+                *table = table.commit(commit)?;
+                Ok(fewer)
+            })?;
+            if fewer == 0 {
+                return Ok(());
+            }
+            chore.files_merged += fewer;
+        }
+    }
+
+    fn tidy_log(&self, place: Place, vacuums: bool, chore: &mut Chore) -> Result<()> {
+        if !vacuums && !self.latest(place)?.0.needs_checkpoint() {
+            return Ok(());
+        }
+        let horizon = self.timekeeper.read().now - self.settings().vacuum_after;
+        let garbage = self.change(place, |table| {
+            if table.needs_checkpoint() {
+                *table = table.checkpoint()?;
+            }
+            Ok(if vacuums { table.garbage(horizon)? } else { Vec::new() })
+        })?;
+        chore.files_deleted = garbage.len();
+        Ok(self.session.lake.delete(garbage)?)
+    }
+}

@@ -1,0 +1,108 @@
+//! Events that producers send, and their flush into the lake.
+
+use anyhow::Result;
+use penstock_ingest::{Intaker, Receipt, Refusal, Request};
+use penstock_project::{Diagnostic, Name};
+
+use crate::Engine;
+use crate::troubles::Job;
+
+/// Of rows in memory. A tail of this size makes a file of a good size.
+const FLUSH_BYTES: usize = 64 << 20;
+
+/// What a request keeps its thread busy with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cost {
+    Slight,
+    Decoding,
+    /// It waits for the table's committer, however long that takes.
+    Commit,
+}
+
+impl Engine {
+    /// The position of a table that can be loaded, or be sent events.
+    pub(crate) fn table_named(&self, table: &str) -> Result<usize, Diagnostic> {
+        let (name, definitions) = (Name::parse(table), &self.project.definitions);
+        definitions.tables.iter().position(|table| table.name == name).ok_or_else(|| {
+            let known = definitions.tables.iter().map(|table| table.name.to_string());
+            match definitions.views.iter().any(|view| view.name == name) {
+                true => Diagnostic::new(format!("`{name}` is a view; only a table can be loaded")),
+                false => Diagnostic::new(format!("unknown table `{table}`")).suggest(table, known),
+            }
+        })
+    }
+
+    /// Answers once the events are durable and can be queried. Unless its [`Cost`] is slight, it
+    /// must not be polled on an async runtime.
+    pub async fn ingest(&self, table: &str, request: Request) -> Result<Receipt, Refusal> {
+        let at = self.table_named(table).map_err(|it| Refusal::UnknownTable(it.to_string()))?;
+        let (slot, table) = (
+            &self.writer().map_err(Refusal::failed)?.tables[at],
+            &self.project.definitions.tables[at],
+        );
+        let answer = {
+            let rules = &*self.rules(at).map_err(Refusal::failed)?;
+            slot.intake.submit(&Intaker { table, target: &slot.target, rules }, request)
+        };
+        let receipt = answer.await?;
+        // Queries read a keyed table's snapshot alone, so the rows must be folded into it first.
+        if table.is_keyed() {
+            self.flush(at).map_err(Refusal::failed)?;
+        }
+        Ok(receipt)
+    }
+
+    pub fn cost(&self, table: &str, request: &Request) -> Cost {
+        match self.table_named(table) {
+            Ok(at) if self.project.definitions.tables[at].is_keyed() => Cost::Commit,
+            Ok(_) if !request.is_quick() => Cost::Decoding,
+            _ => Cost::Slight,
+        }
+    }
+
+    /// Why memory is not being freed, if a flush is failing.
+    pub fn flush_troubles(&self) -> Vec<String> {
+        self.writer.iter().flat_map(|writer| writer.troubles.describe(Job::Flush)).collect()
+    }
+
+    /// Flushes the tails that are large or old enough. A failure is tried again later.
+    pub fn flush_due(&self) -> Result<()> {
+        let writer = self.writer()?;
+        for (at, (table, slot)) in
+            self.project.definitions.tables.iter().zip(&writer.tables).enumerate()
+        {
+            let (used, memory) = (writer.budget.used(), writer.budget.memory_bytes);
+            let enough = if used > memory / 4 {
+                FLUSH_BYTES.min(used / (2 * writer.tables.len()))
+            } else {
+                FLUSH_BYTES
+            };
+            let is_due = slot
+                .intake
+                .backlog()
+                .is_some_and(|it| it.bytes >= enough || it.age >= self.settings().flush_after);
+            if is_due && !slot.is_busy() && !writer.troubles.is_backing_off(&table.name, Job::Flush)
+            {
+                let _ = self.flush(at);
+            }
+        }
+        Ok(())
+    }
+
+    /// Tries every table, and gives the first failure.
+    pub fn flush_all(&self) -> Result<()> {
+        let tables = self.writer()?.tables.iter().enumerate();
+        let waiting = tables.filter(|(_, slot)| slot.intake.backlog().is_some());
+        waiting.map(|(at, _)| self.flush(at)).fold(Ok(()), Result::and)
+    }
+
+    pub(crate) fn flush(&self, at: usize) -> Result<()> {
+        let writer = self.writer()?;
+        let (intake, name) = (&writer.tables[at].intake, &self.project.definitions.tables[at].name);
+        writer.troubles.attempt(name, Job::Flush, || {
+            let now = self.timekeeper.read().now;
+            self.change_table(at, &(), |loader, stored| loader.flush(stored, intake, now))?;
+            intake.trim()
+        })
+    }
+}

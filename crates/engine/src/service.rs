@@ -1,0 +1,244 @@
+//! A project that is being served: an engine, its background threads, and the change from one
+//! set of definitions to the next.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use penstock_ingest::{LoadReport, Progress};
+use penstock_project::{OnChange, Project};
+use penstock_store::threads::lock;
+use tokio::sync::watch;
+
+use crate::{Access, Caller, Engine, Host, LoadSource, RunReport, Status};
+
+const FLUSH_CHECK: Duration = Duration::from_millis(20);
+const PASS_EVERY: Duration = Duration::from_millis(500);
+const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(5);
+const WATCH_EVERY: Duration = Duration::from_millis(250);
+/// A long first load or backfill must not keep producers away.
+const FIRST_PASS_AWAITED: Duration = Duration::from_secs(10);
+
+type Sources = Vec<(String, String)>;
+
+pub struct Service {
+    root: PathBuf,
+    environment: Option<String>,
+    host: Host,
+    engine: watch::Sender<Arc<Engine>>,
+    /// Held while the definitions change, and by the commands that write. `None` once stopped.
+    running: Mutex<Option<Running>>,
+    /// Why the files on disk are not what is running.
+    broken_edit: Mutex<Option<String>>,
+    has_passed: Arc<AtomicBool>,
+    started: Instant,
+}
+
+struct Running {
+    sources: Sources,
+    /// Stopped in this order: a flush must not wait for a long load to end.
+    _jobs: [Periodic; 3],
+}
+
+impl Service {
+    /// Recovers the log and applies the definitions.
+    pub fn start(root: &Path, environment: Option<&str>, host: &Host) -> Result<Arc<Self>> {
+        let project = Project::read(root, environment)?;
+        let (root, sources) = (project.root.clone(), project.sources.clone());
+        let service = Service {
+            root,
+            environment: environment.map(String::from),
+            host: host.clone(),
+            engine: watch::Sender::new(Engine::new(project, Access::Serve, host, None)?.into()),
+            running: Mutex::default(),
+            broken_edit: Mutex::default(),
+            has_passed: Arc::default(),
+            started: Instant::now(),
+        };
+        *lock(&service.running) = Some(service.start_jobs(sources)?);
+        Ok(Arc::new(service))
+    }
+
+    fn start_jobs(&self, sources: Sources) -> Result<Running> {
+        type Job = Box<dyn Fn(&Engine) -> Result<()> + Send>;
+        let every = |period, job: Job| {
+            let engine = self.engine();
+            Periodic::start(period, move || job(&engine))
+        };
+        let (has_passed, was_paused) = (self.has_passed.clone(), AtomicBool::new(false));
+        let pass = move |engine: &Engine| {
+            let pause = engine.refresh_due()?.pause;
+            if !was_paused.swap(pause.is_some(), Ordering::Relaxed) {
+                pause.inspect(|why| tracing::warn!("{why}"));
+            }
+            has_passed.store(true, Ordering::Relaxed);
+            Ok(())
+        };
+        let jobs = [
+            every(PASS_EVERY, Box::new(pass))?,
+            every(HOUSEKEEPING_EVERY, Box::new(|engine| engine.keep_house_due().map(drop)))?,
+            every(FLUSH_CHECK, Box::new(Engine::flush_due))?,
+        ];
+        Ok(Running { sources, _jobs: jobs })
+    }
+
+    pub fn engine(&self) -> Arc<Engine> {
+        self.engine.borrow().clone()
+    }
+
+    /// Waits until `retired` has been replaced.
+    pub async fn engine_after(&self, retired: &Arc<Engine>) -> Arc<Engine> {
+        let _ = self.engine.subscribe().wait_for(|engine| !Arc::ptr_eq(engine, retired)).await;
+        self.engine()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.has_passed.load(Ordering::Relaxed) || self.started.elapsed() > FIRST_PASS_AWAITED
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        let mut status = self.engine().status()?;
+        let broken = lock(&self.broken_edit);
+        status
+            .notes
+            .extend(broken.iter().map(|error| format!("the last edit is not applied: {error}")));
+        Ok(status)
+    }
+
+    /// `run`, on the definitions that are on disk now.
+    pub fn run(&self, trusts_clock: bool, progress: &dyn Progress) -> Result<RunReport> {
+        let mut running = lock(&self.running);
+        let changes = self.reload(&mut running)?;
+        let engine = self.engine();
+        trusts_clock.then(|| engine.trust_clock());
+        let mut report = engine.run(progress)?;
+        report.tables.iter_mut().zip(changes).for_each(|(table, changes)| table.changes = changes);
+        Ok(report)
+    }
+
+    pub fn load(
+        &self,
+        table: &str,
+        sources: Vec<LoadSource>,
+        on_change: Option<OnChange>,
+        progress: &dyn Progress,
+    ) -> Result<LoadReport> {
+        let _running = lock(&self.running);
+        self.engine().load(table, sources, on_change, progress)
+    }
+
+    /// Applies edits as they are saved, until the result is dropped.
+    pub fn watch(self: &Arc<Self>) -> Result<impl Sized + use<>> {
+        let service = self.clone();
+        let (mut seen, mut tried) =
+            (None, lock(&self.running).as_ref().map(|it| Ok(it.sources.clone())));
+        Periodic::start(WATCH_EVERY, move || {
+            let lake = service.engine().folder.lake.clone();
+            let sources = Some(Project::sources(&service.root, &lake).map_err(|it| it.to_string()));
+            // An editor may save in steps, so a text must be seen twice.
+            if std::mem::replace(&mut seen, sources.clone()) == sources && sources != tried {
+                tried = sources;
+                service
+                    .reload(&mut lock(&service.running))
+                    .context("the last good definitions keep running")?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Says what it changed in each table.
+    fn reload(&self, running: &mut Option<Running>) -> Result<Vec<Vec<String>>> {
+        let outcome = self.replace_engine(running);
+        *lock(&self.broken_edit) = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        outcome
+    }
+
+    fn replace_engine(&self, running: &mut Option<Running>) -> Result<Vec<Vec<String>>> {
+        let sources = running.as_ref().context("the server is stopping")?.sources.clone();
+        let (project, old) =
+            (Project::read(&self.root, self.environment.as_deref())?, self.engine());
+        if project.sources == sources {
+            return Ok(Vec::new());
+        }
+        let (settings, before) = (&project.settings, old.settings());
+        ensure!(
+            settings.lake == before.lake && settings.http.listens_like(&before.http),
+            "`lake`, `http`, `token` and the TLS files change only when the server is started again"
+        );
+        let trial = Engine::new(project.clone(), Access::Read, &self.host, Some(&old))?;
+        let changes = trial.check_definitions(&trial.state()?)?;
+        drop(trial);
+
+        // What cannot be flushed now is in the log, where the next engine finds it.
+        let _ = self.wind_down(running);
+        let open = |project| Engine::new(project, Access::Serve, &self.host, Some(&old));
+        let (engine, outcome) = match open(project) {
+            Ok(engine) => (engine, Ok(changes)),
+            Err(error) => (
+                open(old.project.clone()).context("the server has stopped taking events")?,
+                Err(error),
+            ),
+        };
+        let sources = engine.project.sources.clone();
+        self.engine.send_replace(engine.into());
+        *running = Some(self.start_jobs(sources)?);
+        outcome.inspect(|_| tracing::info!("applied the changed definitions"))
+    }
+
+    /// Takes no more events, and commits those that were acknowledged.
+    fn wind_down(&self, running: &mut Option<Running>) -> Result<()> {
+        let engine = self.engine();
+        engine.winding_down.cancel();
+        *running = None;
+        let writer = engine.writer()?;
+        writer.tables.iter().for_each(|table| table.intake.close());
+        let flushed = engine.flush_all().and(engine.write_history());
+        writer.retire();
+        flushed
+    }
+
+    /// A load or refresh under way is given up. The next start does it again.
+    pub fn stop(&self) -> Result<()> {
+        self.engine().winding_down.cancel();
+        self.wind_down(&mut lock(&self.running))
+    }
+}
+
+/// A job that runs again and again on a thread of its own, until this is dropped.
+struct Periodic {
+    stop: Option<Sender<()>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Periodic {
+    fn start(
+        period: Duration,
+        mut job: impl FnMut() -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let (stop, stopped) = channel();
+        let thread = Caller::thread().spawn(move || {
+            loop {
+                // A bug in one round must not end the job for good. The panic has been printed.
+                if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(&mut job)) {
+                    tracing::error!("{error:#}");
+                }
+                if stopped.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        })?;
+        Ok(Periodic { stop: Some(stop), thread: Some(thread) })
+    }
+}
+
+impl Drop for Periodic {
+    fn drop(&mut self) {
+        self.stop = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,81 @@
+//! The time that closing and expiry go by. A clock that has jumped ahead would publish unfinished
+//! intervals and delete rows that are not old, so it is not believed until someone says so.
+
+use std::sync::{Arc, Mutex};
+
+use penstock_store::threads::lock;
+use penstock_timeline::{Clock, DAY, HOUR, Instant};
+use serde::{Deserialize, Serialize};
+
+use crate::local::LocalState;
+
+/// Within one process, whose own count of elapsed time shows a jump.
+const MAX_JUMP: i64 = 3 * DAY;
+/// Between processes, a jump looks just like a long rest.
+const MAX_REST: i64 = 200 * DAY;
+const FILE: &str = "clock.json";
+
+pub(crate) struct Timekeeper {
+    clock: Arc<dyn Clock>,
+    /// Where a writer notes the time for the next process.
+    notes_in: Option<LocalState>,
+    belief: Mutex<Belief>,
+}
+
+struct Belief {
+    /// The latest time that was believed, less the elapsed time then.
+    origin: Option<Instant>,
+    tolerance: i64,
+    noted: Option<Instant>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    format: u32,
+    believed: Instant,
+}
+
+pub(crate) struct Reading {
+    pub now: Instant,
+    /// Why `now` is not the clock's.
+    pub pause: Option<String>,
+}
+
+impl Timekeeper {
+    pub fn new(clock: Arc<dyn Clock>, local: &LocalState, writes: bool) -> Self {
+        let note = fs_err::read(local.folder.join(FILE)).ok();
+        let noted =
+            note.and_then(|it| serde_json::from_slice(&it).ok()).map(|it: Note| it.believed);
+        let origin = noted.map(|noted| noted - clock.elapsed());
+        let belief = Mutex::new(Belief { origin, tolerance: MAX_REST, noted });
+        Timekeeper { clock, notes_in: writes.then(|| local.clone()), belief }
+    }
+
+    pub fn read(&self) -> Reading {
+        let mut belief = lock(&self.belief);
+        let (now, elapsed) = (self.clock.now(), self.clock.elapsed());
+        if let Some(expected) = belief.origin.map(|origin| origin + elapsed)
+            && now - expected > belief.tolerance
+        {
+            let pause = format!(
+                "the clock is {} days ahead of the time that was last seen here, so closing and \
+                 expiry do not follow it; if it is right, run `penstock run --trust-clock`",
+                (now - expected) / DAY
+            );
+            return Reading { now: expected, pause: Some(pause) };
+        }
+        // A clock that was set back may be set right again.
+        (belief.origin, belief.tolerance) = (belief.origin.max(Some(now - elapsed)), MAX_JUMP);
+        if let Some(local) = self.notes_in.as_ref().filter(|_| belief.noted < Some(now - HOUR)) {
+            belief.noted = Some(now);
+            let note = serde_json::json!(Note { format: 1, believed: now }).to_string();
+            // A project in a read-only folder can still be run.
+            let _ = local.create().and_then(|()| fs_err::write(local.folder.join(FILE), note));
+        }
+        Reading { now, pause: None }
+    }
+
+    pub fn trust(&self) {
+        *lock(&self.belief) = Belief { origin: None, tolerance: MAX_JUMP, noted: None };
+    }
+}

@@ -1,0 +1,91 @@
+//! The background jobs that have failed, and when each is tried again.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use penstock_project::Name;
+use penstock_store::threads::lock;
+use penstock_timeline::{Clock, MILLISECOND, SECOND};
+
+const FIRST_DELAY: i64 = 250 * MILLISECOND;
+const LONGEST_DELAY: i64 = 30 * SECOND;
+/// A job that keeps failing gets at most one part in this many of the time.
+const DUTY: i64 = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Job {
+    Flush,
+    Load,
+    Refresh,
+    Housekeeping,
+}
+
+impl Job {
+    pub fn name(self) -> &'static str {
+        match self {
+            Job::Flush => "flush",
+            Job::Load => "load",
+            Job::Refresh => "refresh",
+            Job::Housekeeping => "housekeeping",
+        }
+    }
+}
+
+pub(crate) struct Troubles {
+    clock: Arc<dyn Clock>,
+    failing: Mutex<BTreeMap<(Name, Job), Trouble>>,
+}
+
+struct Trouble {
+    error: String,
+    delay: i64,
+    retry_at: i64,
+}
+
+impl Troubles {
+    pub fn new(clock: Arc<dyn Clock>) -> Self {
+        Troubles { clock, failing: Mutex::default() }
+    }
+
+    pub fn is_backing_off(&self, relation: &Name, job: Job) -> bool {
+        lock(&self.failing)
+            .get(&(relation.clone(), job))
+            .is_some_and(|it| self.clock.elapsed() < it.retry_at)
+    }
+
+    /// Runs a job, and remembers whether it failed.
+    pub fn attempt<T>(
+        &self,
+        relation: &Name,
+        job: Job,
+        work: impl FnOnce() -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (started, outcome) = (self.clock.elapsed(), work());
+        let (mut failing, key, now) =
+            (lock(&self.failing), (relation.clone(), job), self.clock.elapsed());
+        match (&outcome, failing.remove(&key)) {
+            (Ok(_), None) => {}
+            (Ok(_), Some(_)) => tracing::info!(%relation, job = job.name(), "works again"),
+            (Err(error), earlier) => {
+                let delay = earlier.map_or(FIRST_DELAY, |it| LONGEST_DELAY.min(2 * it.delay));
+                let (error, pause) = (format!("{error:#}"), delay.max(DUTY * (now - started)));
+                tracing::error!(%relation, job = job.name(), error, retry_in_ms = pause / MILLISECOND, "failed");
+                failing.insert(key, Trouble { error, delay, retry_at: now + pause });
+            }
+        }
+        outcome
+    }
+
+    pub fn error(&self, relation: &Name, job: Job) -> Option<String> {
+        Some(lock(&self.failing).get(&(relation.clone(), job))?.error.clone())
+    }
+
+    /// Each relation whose `job` fails, in words.
+    pub fn describe(&self, job: Job) -> Vec<String> {
+        let failing = lock(&self.failing);
+        let of_job = failing.iter().filter(|((_, failed), _)| *failed == job);
+        of_job
+            .map(|((name, _), it)| format!("the {} of {name} fails: {}", job.name(), it.error))
+            .collect()
+    }
+}

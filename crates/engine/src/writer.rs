@@ -1,0 +1,215 @@
+//! What the one process that writes to a lake knows of it. Each table has one committer at a time,
+//! and readers see its commits only once they are published here.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+
+use anyhow::{Result, ensure};
+use penstock_decode::Target;
+use penstock_ingest::{Budget, Intake, Loader, PinnedTable, Progress, Stored};
+use penstock_project::Table;
+use penstock_query::Rules;
+use penstock_store::threads::lock;
+use penstock_store::{Held, Pinned, Snapshot, WriterLock};
+use penstock_timeline::Instant;
+
+use crate::history::History;
+use crate::state::Place;
+use crate::troubles::Troubles;
+use crate::{Engine, Metrics};
+
+/// What outlasts a change of definitions.
+pub(crate) struct Custody {
+    _lock: WriterLock,
+    pub held: Held,
+    pub metrics: Metrics,
+    pub history: History,
+}
+
+impl Custody {
+    pub fn acquire(lake: &Path) -> Result<Self> {
+        let (held, metrics, history) = Default::default();
+        Ok(Custody { _lock: WriterLock::acquire(lake)?, held, metrics, history })
+    }
+}
+
+pub(crate) struct Writer {
+    pub custody: Arc<Custody>,
+    pub tables: Vec<TableSlot>,
+    derived: Vec<(Committer, Mutex<Arc<Snapshot>>)>,
+    pub budget: Arc<Budget>,
+    pub troubles: Troubles,
+    /// Held during a pass. In elapsed time, as is the next.
+    pub next_restatement: Mutex<i64>,
+    /// Held during housekeeping, so that vacuum never meets the unfinished files of a compaction.
+    pub next_vacuum: Mutex<i64>,
+    is_retired: AtomicBool,
+}
+
+pub(crate) struct TableSlot {
+    committer: Committer,
+    pub intake: Intake,
+    pub target: Target,
+    rules: Arc<Rules>,
+    pub files_read_at: Mutex<Option<Instant>>,
+}
+
+/// Holds whether a commit may have landed unseen.
+#[derive(Default)]
+struct Committer(Mutex<bool>);
+
+impl TableSlot {
+    pub fn files_read_at(&self) -> Option<Instant> {
+        *lock(&self.files_read_at)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        matches!(self.committer.0.try_lock(), Err(TryLockError::WouldBlock))
+    }
+}
+
+impl Writer {
+    pub fn open(engine: &Engine, custody: Arc<Custody>) -> Result<Self> {
+        let (settings, definitions) = (engine.settings(), &engine.project.definitions.tables);
+        if engine.serving.is_some() {
+            engine.local.create()?;
+        }
+        let disks = [engine.local.folder.clone(), engine.folder.lake.clone()];
+        let budget = Arc::new(Budget::new(
+            settings.ingest_memory,
+            engine.local.disk.clone(),
+            settings.disk_reserve,
+            disks,
+        ));
+        let logs = engine.local.logs()?;
+        let slot = |(table, stored): (&Table, Stored)| {
+            let counters = custody.metrics.events_of(&table.name);
+            let count =
+                move |it: &crate::Receipt| counters.add(it.accepted, it.rejected, it.duplicate);
+            Ok(TableSlot {
+                committer: Committer::default(),
+                intake: Intake::open(stored, &logs, &budget, Box::new(count))?,
+                target: Target::of(table, engine.zone()),
+                rules: Arc::new(Rules::new(&engine.session, table)?),
+                files_read_at: Mutex::default(),
+            })
+        };
+        let tables = definitions.iter().zip(engine.open_tables(definitions)?).map(slot);
+        let derived = engine.open_all(engine.derived_specs())?.into_iter();
+        Ok(Writer {
+            tables: tables.collect::<Result<_>>()?,
+            derived: derived.map(|snapshot| (Committer::default(), Mutex::new(snapshot))).collect(),
+            custody,
+            budget,
+            troubles: Troubles::new(engine.session.lake.clock.clone()),
+            next_restatement: Mutex::new(i64::MIN),
+            next_vacuum: Mutex::new(i64::MIN),
+            is_retired: false.into(),
+        })
+    }
+
+    pub fn pin(&self) -> (Vec<PinnedTable>, Vec<Pinned>) {
+        let mut derived: Vec<Pinned> =
+            self.derived.iter().rev().map(|(_, current)| lock(current).clone().into()).collect();
+        derived.reverse();
+        (self.tables.iter().map(|table| table.intake.pin()).collect(), derived)
+    }
+
+    fn take<'a>(&self, committer: &'a Committer) -> Result<MutexGuard<'a, bool>> {
+        let is_in_doubt = lock(&committer.0);
+        ensure!(!self.is_retired.load(Ordering::SeqCst), "the definitions have just been replaced");
+        Ok(is_in_doubt)
+    }
+
+    /// Waits for the commits under way, and allows no more: another engine is to take over.
+    pub fn retire(&self) {
+        self.is_retired.store(true, Ordering::SeqCst);
+        let committers =
+            self.tables.iter().map(|it| &it.committer).chain(self.derived.iter().map(|it| &it.0));
+        committers.for_each(|committer| drop(lock(&committer.0)));
+    }
+}
+
+impl Engine {
+    pub(crate) fn rules(&self, at: usize) -> Result<Arc<Rules>> {
+        Ok(match &self.writer()?.tables[at].rules {
+            rules if rules.is_volatile => {
+                Rules::new(&self.session, &self.project.definitions.tables[at])?.into()
+            }
+            rules => rules.clone(),
+        })
+    }
+
+    /// Runs `change` as the table's committer, and publishes what it has committed, error or not.
+    pub(crate) fn change_table<T>(
+        &self,
+        at: usize,
+        progress: &dyn Progress,
+        change: impl FnOnce(&Loader, &mut Stored) -> Result<T>,
+    ) -> Result<T> {
+        let (writer, tables) = (self.writer()?, &self.project.definitions.tables);
+        let slot = &writer.tables[at];
+        let mut is_in_doubt = writer.take(&slot.committer)?;
+        let mut stored = slot.intake.stored();
+        if std::mem::replace(&mut *is_in_doubt, true) {
+            let found = self.open_tables(&tables[at..=at])?.remove(0);
+            stored
+                .snapshots_mut()
+                .zip(found.snapshots())
+                .for_each(|(own, found)| adopt(own, found));
+            slot.intake.publish(stored.clone());
+        }
+        let (rules, threads) = (&*self.rules(at)?, self.session.threads);
+        let is_stopped = &|| self.winding_down.is_cancelled();
+        let loader = Loader {
+            table: &tables[at],
+            folder: &self.folder,
+            rules,
+            sorter: &self.session,
+            progress,
+            threads,
+            is_stopped,
+        };
+        let outcome = change(&loader, &mut stored);
+        slot.intake.publish(stored);
+        *is_in_doubt = outcome.is_err();
+        outcome
+    }
+
+    /// The same for any one Delta table.
+    pub(crate) fn change<T>(
+        &self,
+        place: Place,
+        change: impl FnOnce(&mut Arc<Snapshot>) -> Result<T>,
+    ) -> Result<T> {
+        let at = match place {
+            Place::Derived(at) => at,
+            Place::Table { at, part } => {
+                return self.change_table(at, &(), |loader, stored| {
+                    // A load's ledger may name reject files that nothing else knows of yet.
+                    loader.complete(stored)?;
+                    change(stored.snapshots_mut().nth(part).expect("a part of this table"))
+                });
+            }
+        };
+        let writer = self.writer()?;
+        let (committer, current) = &writer.derived[at];
+        let mut is_in_doubt = writer.take(committer)?;
+        let mut snapshot = lock(current).clone();
+        if std::mem::replace(&mut *is_in_doubt, true) {
+            adopt(&mut snapshot, &self.open_all(self.derived_specs().skip(at).take(1))?[0]);
+        }
+        let outcome = change(&mut snapshot);
+        *lock(current) = snapshot;
+        *is_in_doubt = outcome.is_err();
+        outcome
+    }
+}
+
+/// A table that is still unborn keeps the id that its log is named by.
+fn adopt(own: &mut Arc<Snapshot>, found: &Arc<Snapshot>) {
+    if found.version.is_some() {
+        *own = found.clone();
+    }
+}

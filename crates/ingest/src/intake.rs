@@ -1,0 +1,177 @@
+//! Events that arrive one request at a time: decoded, deduplicated, logged, and kept in the tail
+//! until a flush.
+
+mod budget;
+mod commit;
+mod contents;
+mod entry;
+mod keys;
+mod request;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use futures::channel::oneshot;
+use penstock_store::threads::lock;
+use penstock_timeline::{END, Instant};
+use penstock_wal::{Disk, GroupCommit, Log, Segments};
+
+pub use budget::Budget;
+use budget::Lease;
+use contents::Contents;
+pub(crate) use contents::Sealed;
+pub use contents::{Backlog, PinnedTable};
+pub use request::{Identity, Intaker, Receipt, Refusal, Rejection, Request};
+
+use crate::Stored;
+use commit::Submission;
+
+/// One table of the process that writes: its snapshots, its tail and its log.
+pub struct Intake {
+    shared: Arc<Shared>,
+    queue: Mutex<Queue>,
+}
+
+enum Queue {
+    /// Many tables never get a request, so they get no thread.
+    Unused,
+    Open(GroupCommit<Submission>),
+    Closed,
+}
+
+struct Shared {
+    contents: Mutex<Contents>,
+    /// Of the memory that the tail takes.
+    lease: Mutex<Lease>,
+    budget: Arc<Budget>,
+    log: Log,
+    observer: Observer,
+}
+
+/// Where the logs of one lake are. Each is named by its table's id, so it is never recovered into
+/// another table.
+pub struct LogHome {
+    pub disk: Arc<dyn Disk>,
+    /// Tells these logs from those of another machine, and from lost ones.
+    pub id: String,
+    pub folder: PathBuf,
+    /// A folder above `folder` that exists.
+    pub root: PathBuf,
+}
+
+impl LogHome {
+    fn read(&self, table_id: &str) -> Result<Segments> {
+        Ok(Segments::read(&*self.disk, &self.folder.join(table_id))?)
+    }
+
+    pub fn read_all(&self) -> Result<HashMap<String, Segments>> {
+        let ids = self.disk.list(&self.folder)?.into_iter().filter(|name| !name.starts_with('.'));
+        ids.map(|id| Ok((id.clone(), self.read(&id)?))).collect()
+    }
+}
+
+/// Told of each request that is stored, whether or not its sender still waits.
+pub type Observer = Box<dyn Fn(&Receipt) + Send + Sync>;
+
+impl Intake {
+    /// Recovers what was acknowledged, but is not in `stored`.
+    pub fn open(
+        stored: Stored,
+        home: &LogHome,
+        budget: &Arc<Budget>,
+        observer: Observer,
+    ) -> Result<Self> {
+        let segments = home.read(&stored.appended.id)?;
+        let keys = keys::Keys::read(&stored.appended)?;
+        let contents = Contents::new(stored, &home.id, keys).replay(&segments)?;
+        let log = Log::resume(home.disk.clone(), &home.root, &segments, contents.last)?;
+        let (contents, lease) = (Mutex::new(contents), Mutex::new(budget.lease()));
+        let shared = Arc::new(Shared { contents, lease, budget: budget.clone(), log, observer });
+        shared.change(|_| ());
+        Ok(Intake { shared, queue: Mutex::new(Queue::Unused) })
+    }
+
+    pub fn pin(&self) -> PinnedTable {
+        lock(&self.shared.contents).pin()
+    }
+
+    pub fn stored(&self) -> Stored {
+        lock(&self.shared.contents).stored.clone()
+    }
+
+    pub fn backlog(&self) -> Option<Backlog> {
+        lock(&self.shared.contents).backlog()
+    }
+
+    /// Decodes a request on this thread. The answer comes once it is durable and can be queried.
+    pub fn submit(
+        &self,
+        intaker: &Intaker,
+        request: Request,
+    ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
+        let (stored, floor) = {
+            let contents = lock(&self.shared.contents);
+            (contents.stored.clone(), contents.floor)
+        };
+        let (reply, answer) = oneshot::channel();
+        match intaker.decode(request, &stored, floor, self.shared.budget.lease()) {
+            Ok(batch) => self.enqueue(Submission { batch, reply }),
+            Err(refusal) => drop(reply.send(Err(refusal))),
+        }
+        async {
+            answer.await.unwrap_or_else(|_| Err(Refusal::Failed("the log has stopped".into())))
+        }
+    }
+
+    fn enqueue(&self, submission: Submission) {
+        let mut queue = lock(&self.queue);
+        if let Queue::Unused = *queue {
+            let shared = self.shared.clone();
+            *queue = Queue::Open(GroupCommit::start(move |group| shared.commit(group)));
+        }
+        match &*queue {
+            Queue::Open(queue) => queue.submit(submission),
+            _ => drop(submission.reply.send(Err(Refusal::Closed))),
+        }
+    }
+
+    /// Refuses further requests, and waits until those under way are in the tail.
+    pub fn close(&self) {
+        let open = std::mem::replace(&mut *lock(&self.queue), Queue::Closed);
+        drop(open);
+    }
+
+    /// Makes `stored` what queries see. Rows that it holds leave the tail in the same step.
+    pub fn publish(&self, stored: Stored) {
+        self.shared.change(|contents| contents.publish(stored));
+    }
+
+    /// Deletes the part of the log that is in the lake.
+    pub fn trim(&self) -> Result<()> {
+        let flushed = lock(&self.shared.contents).flushed();
+        Ok(self.shared.log.trim(flushed)?)
+    }
+
+    /// From now on rejects events before `floor`, unless such an event awaits its flush.
+    pub fn raise_floor(&self, floor: Instant) -> bool {
+        let mut contents = lock(&self.shared.contents);
+        let waiting = contents.pin().appended.tail.iter().map(|chunk| chunk.earliest()).min();
+        let is_clear = floor <= waiting.unwrap_or(END).min(contents.earliest_being_logged);
+        contents.floor = contents.floor.max(is_clear.then_some(floor));
+        is_clear
+    }
+
+    pub(crate) fn seal(&self, now: Instant) -> Option<Sealed> {
+        lock(&self.shared.contents).seal(now)
+    }
+}
+
+impl Shared {
+    fn change(&self, change: impl FnOnce(&mut Contents)) {
+        let mut contents = lock(&self.contents);
+        change(&mut contents);
+        lock(&self.lease).set(contents.bytes());
+    }
+}

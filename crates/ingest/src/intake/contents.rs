@@ -1,0 +1,229 @@
+//! All that a table holds: what is committed, and what the log has beyond that.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use penstock_store::{Chunk, Pinned, Snapshot, SourceState, with_schema};
+use penstock_timeline::{END, Instant};
+use penstock_wal::{Segments, Sequence};
+
+use super::entry::Entry;
+use super::keys::{KeyFiles, Keys};
+use crate::Stored;
+
+/// Past this, the source that was heard from longest ago is forgotten.
+const MAX_SOURCES: usize = 10_000;
+/// This many small chunks in a row are merged, so that a query has few to visit.
+const SMALL_CHUNKS_MERGED: usize = 32;
+
+pub(super) struct Contents {
+    pub stored: Stored,
+    log_id: String,
+    /// The last record of the log.
+    pub last: Sequence,
+    rows: Tail,
+    rejects: Tail,
+    pub keys: Keys,
+    pub sources: BTreeMap<String, SourceState>,
+    /// Runs ahead of the ledger's while rows are being expired.
+    pub floor: Option<Instant>,
+    pub earliest_being_logged: Instant,
+    /// The last record that a flush has taken, and when. No chunk may straddle it.
+    sealed: (Sequence, i64),
+    waiting_since: Option<i64>,
+}
+
+/// Chunks, each with the last record that it has rows of.
+#[derive(Default)]
+struct Tail(Vec<(Sequence, Arc<Chunk>)>);
+
+/// The tables behind one `CREATE TABLE`, at one moment.
+#[derive(Clone)]
+pub struct PinnedTable {
+    pub appended: Pinned,
+    pub rejected: Pinned,
+    pub folded: Option<Pinned>,
+}
+
+/// What awaits a flush.
+pub struct Backlog {
+    pub bytes: usize,
+    /// In microseconds.
+    pub age: i64,
+}
+
+/// What one flush commits.
+pub(crate) struct Sealed {
+    pub log_id: String,
+    pub through: Sequence,
+    pub rows: Vec<Arc<Chunk>>,
+    pub rejects: Vec<Arc<Chunk>>,
+    pub keys: KeyFiles,
+    pub sources: BTreeMap<String, SourceState>,
+}
+
+impl PinnedTable {
+    /// For a process that only reads. `segments` must have been read before `stored` was opened.
+    pub fn recover(stored: Stored, log_id: &str, segments: &Segments) -> Result<Self> {
+        Ok(Contents::new(stored, log_id, Keys::default()).replay(segments)?.pin())
+    }
+
+    /// In the order of [`crate::specs`].
+    pub fn parts(&self) -> impl Iterator<Item = &Pinned> {
+        [&self.appended, &self.rejected].into_iter().chain(&self.folded)
+    }
+}
+
+impl From<Stored> for PinnedTable {
+    fn from(Stored { appended, rejected, folded }: Stored) -> Self {
+        PinnedTable {
+            appended: appended.into(),
+            rejected: rejected.into(),
+            folded: folded.map(Pinned::from),
+        }
+    }
+}
+
+impl Contents {
+    pub fn new(stored: Stored, log_id: &str, keys: Keys) -> Self {
+        let ledger = &stored.appended.ledger;
+        Contents {
+            log_id: log_id.into(),
+            last: ledger.flushed_of(log_id),
+            rows: Tail::default(),
+            rejects: Tail::default(),
+            keys,
+            sources: ledger.sources.clone(),
+            floor: ledger.floor,
+            earliest_being_logged: END,
+            sealed: (0, 0),
+            waiting_since: None,
+            stored,
+        }
+    }
+
+    pub fn replay(mut self, segments: &Segments) -> Result<Self> {
+        for record in segments.records(self.flushed())? {
+            let mut bytes = &record.payload[..];
+            while !bytes.is_empty() {
+                let entry = Entry::decode(&mut bytes);
+                entry.and_then(|entry| self.apply(record.sequence, entry)).with_context(|| {
+                    format!(
+                        "record {} in the log of {}",
+                        record.sequence, self.stored.appended.folder
+                    )
+                })?;
+            }
+        }
+        Ok(self)
+    }
+
+    /// A flush commits the rejects first, so the table's own position holds for both.
+    pub fn flushed(&self) -> Sequence {
+        self.stored.appended.ledger.flushed_of(&self.log_id)
+    }
+
+    fn elapsed(&self) -> i64 {
+        self.stored.appended.lake.clock.elapsed()
+    }
+
+    pub fn apply(&mut self, sequence: Sequence, entry: Entry) -> Result<()> {
+        self.last = sequence;
+        self.waiting_since = self.waiting_since.or(Some(self.elapsed()));
+        entry.marks.keys.into_iter().for_each(|key| self.keys.add(key));
+        for delivery in entry.marks.deliveries {
+            let source = self.sources.entry(delivery.source).or_default();
+            source.received = source.received.union(&delivery.bytes.into());
+            source.heard_at = delivery.at;
+            if self.sources.len() > MAX_SOURCES {
+                let quietest = self.sources.iter().min_by_key(|(_, source)| source.heard_at);
+                quietest.map(|(name, _)| name.clone()).map(|name| self.sources.remove(&name));
+            }
+        }
+        self.rows.add(sequence, entry.rows, &self.stored.appended, self.sealed.0)?;
+        if sequence > self.stored.rejected.ledger.flushed_of(&self.log_id) {
+            self.rejects.add(sequence, entry.rejects, &self.stored.rejected, self.sealed.0)?;
+        }
+        Ok(())
+    }
+
+    pub fn publish(&mut self, stored: Stored) {
+        let before = self.flushed();
+        for (tail, table) in
+            [(&mut self.rows, &stored.appended), (&mut self.rejects, &stored.rejected)]
+        {
+            let flushed = table.ledger.flushed_of(&self.log_id);
+            tail.0.retain(|(sequence, _)| *sequence > flushed);
+        }
+        self.stored = stored;
+        if self.flushed() > before {
+            self.waiting_since = (self.flushed() < self.last).then_some(self.sealed.1);
+        }
+    }
+
+    pub fn pin(&self) -> PinnedTable {
+        let mut pinned = PinnedTable::from(self.stored.clone());
+        pinned.rejected.tail = self.rejects.chunks();
+        // A keyed table's rows become changes only when a flush compares them with the table.
+        if pinned.folded.is_none() {
+            pinned.appended.tail = self.rows.chunks();
+        }
+        pinned
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows.0.iter().chain(&self.rejects.0).map(|(_, chunk)| chunk.bytes).sum()
+    }
+
+    pub fn backlog(&self) -> Option<Backlog> {
+        Some(Backlog { age: self.elapsed() - self.waiting_since?, bytes: self.bytes() })
+    }
+
+    pub fn seal(&mut self, now: Instant) -> Option<Sealed> {
+        self.waiting_since?;
+        self.sealed = (self.last, self.elapsed());
+        Some(Sealed {
+            log_id: self.log_id.clone(),
+            through: self.last,
+            rows: self.rows.chunks(),
+            rejects: self.rejects.chunks(),
+            keys: self.keys.store(&self.stored.appended.ledger.keys, now),
+            sources: self.sources.clone(),
+        })
+    }
+}
+
+impl Tail {
+    fn chunks(&self) -> Vec<Arc<Chunk>> {
+        self.0.iter().map(|(_, chunk)| chunk.clone()).collect()
+    }
+
+    fn add(
+        &mut self,
+        sequence: Sequence,
+        batches: Vec<RecordBatch>,
+        table: &Snapshot,
+        sealed: Sequence,
+    ) -> Result<()> {
+        let schema = &table.spec.schema;
+        for mut batch in batches {
+            if !Arc::ptr_eq(batch.schema_ref(), schema) {
+                batch = with_schema(&batch, schema)?;
+            }
+            self.0.push((sequence, Chunk::new(batch, table)));
+        }
+        let is_loose = |(at, chunk): &&(Sequence, Arc<Chunk>)| {
+            *at > sealed && chunk.is_small() && Arc::ptr_eq(chunk.batch.schema_ref(), schema)
+        };
+        let loose = self.0.iter().rev().take_while(is_loose).count();
+        if loose >= SMALL_CHUNKS_MERGED {
+            let first = self.0.len() - loose;
+            let merged = concat_batches(schema, self.0[first..].iter().map(|(_, it)| &it.batch))?;
+            self.0.splice(first.., [(sequence, Chunk::new(merged, table))]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! `penstock serve`, in the project that is the working directory.
+
+use std::io::{self, IsTerminal};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use penstock_engine::{Host, Service};
+use penstock_project::Project;
+use penstock_server::Door;
+use tracing::Level;
+
+use crate::arguments::{LogFormat, Serve};
+use crate::control::Socket;
+
+/// Serves until a signal comes. `beside` is given the URL, and its result lasts until then.
+pub fn run<T>(
+    options: &Serve,
+    environment: Option<&str>,
+    host: &Host,
+    level: Level,
+    beside: impl FnOnce(&str) -> Result<T>,
+) -> Result<()> {
+    let root = Path::new(".");
+    let mut settings = Project::read(root, environment)?.settings.http;
+    settings.address = options.http.clone().unwrap_or(settings.address);
+    let door = Door::open(&settings, root)?;
+    start_logs(options.log_format, level);
+    let service = Service::start(root, environment, host)?;
+    let socket = Socket::open(environment, &service)?;
+    let watch = options.watch.then(|| service.watch()).transpose()?;
+    let mut server = door.serve(service.clone(), host.threads)?;
+    let mut next_signal = server.signals()?;
+    tracing::info!(url = server.url, "listening");
+    let companion = beside(&server.url)?;
+
+    next_signal();
+    tracing::info!("stopping");
+    // Every acknowledged event is in the log, so a second signal can end the process at once.
+    std::thread::spawn(move || {
+        next_signal();
+        std::process::exit(1);
+    });
+    drop(companion);
+    server.drain();
+    let stopped = service.stop();
+    drop((watch, socket));
+    // Its runtime still serves the wait for a second signal.
+    std::mem::forget(server);
+    stopped.context("the last flush failed; the events stay in the log for the next start")?;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn start_logs(format: Option<LogFormat>, level: Level) {
+    let is_terminal = io::stderr().is_terminal();
+    let logs = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false);
+    match format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
+        LogFormat::Text => logs.with_ansi(is_terminal).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}

@@ -1,0 +1,13 @@
+//! A query's rows as CSV, JSON or an Arrow stream, for the command line and the server alike.
+
+mod cells;
+mod csv;
+mod json;
+mod stream;
+
+pub use cells::each_row;
+pub use csv::csv;
+pub use json::{json_arrays, json_lines};
+pub use stream::arrow_stream;
+
+pub type Batches<'a> = &'a mut dyn Iterator<Item = anyhow::Result<arrow::array::RecordBatch>>;

@@ -1,0 +1,94 @@
+//! Finds and deletes what a table no longer needs: replaced files, files that a crash left, and
+//! old ledgers and log entries.
+
+use std::collections::{HashMap, HashSet};
+
+use futures::{StreamExt, TryStreamExt};
+use object_store::path::Path;
+use penstock_timeline::{Instant, MILLISECOND};
+
+use crate::delta::log::DeltaLog;
+use crate::delta::{Action, LEDGER_APPLICATION};
+use crate::ledger::files::{name_of, version_of};
+use crate::{DataFile, Error, Lake, Ledger, Result, Snapshot, local};
+
+impl Snapshot {
+    /// Keeps every version that was the latest at some time after `horizon`, and every snapshot
+    /// that this process still holds. Nothing may be writing files into the table, as those would
+    /// look like a crash's.
+    pub fn garbage(&self, horizon: Instant) -> Result<Vec<Path>> {
+        self.lake.runtime.block_on(self.find_garbage(horizon / MILLISECOND))
+    }
+
+    async fn find_garbage(&self, horizon_millis: i64) -> Result<Vec<Path>> {
+        let (lake, log) = (&self.lake, DeltaLog::of(&self.folder));
+        let listing = log.list(lake).await?;
+        if listing.commits.last().copied() != self.version {
+            return Err(Error::Conflict(self.folder.to_string()));
+        }
+        let Some(latest) = self.version else { return Ok(Vec::new()) };
+        // A vacuum that was cut off may have left gaps before some checkpoint.
+        let unbroken = (0..=latest).rev().take_while(|it| listing.commits.contains(it)).last();
+        let base = unbroken
+            .filter(|first| *first > 0)
+            .and_then(|first| listing.checkpoints.range(first - 1..).next().copied());
+
+        let (mut needed, mut ledgers, mut oldest) = (HashSet::new(), HashMap::new(), 0);
+        let mut is_past = true;
+        for entry in log.read(lake, base, latest).await? {
+            for action in entry.actions {
+                match action {
+                    Action::CommitInfo(info) => {
+                        is_past &= info["timestamp"].as_i64().is_some_and(|it| it <= horizon_millis)
+                    }
+                    Action::Txn(txn) if txn.app_id == LEDGER_APPLICATION => {
+                        ledgers.insert(entry.version, txn.version);
+                    }
+                    Action::Add(add) => drop(needed.insert(add.path)),
+                    Action::Remove(remove) if is_past => drop(needed.remove(&remove.path)),
+                    _ => {}
+                }
+            }
+            oldest = if is_past { entry.version } else { oldest };
+        }
+        for held in lake.held().iter().filter(|held| held.folder == self.folder) {
+            needed.extend(held.files.iter().map(|file| file.name.clone()));
+        }
+
+        let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
+        let mut garbage = lake.list(&self.folder).await?;
+        garbage.retain(|it| {
+            DataFile::is_name(&name(it)) && !needed.contains(&name(it)) || local::is_draft(it)
+        });
+        garbage.extend(listing.others.into_iter().filter(local::is_draft));
+
+        let mut needed: HashSet<String> =
+            (oldest..=latest).filter_map(|it| Some(name_of(*ledgers.get(&it)?, "json"))).collect();
+        needed.extend(self.ledger.attachments());
+        if let Some(&id) = ledgers.get(&oldest).filter(|_| oldest < latest) {
+            // A vacuum with a later horizon may have taken it.
+            needed.extend(self.read_ledger(id).await.iter().flat_map(Ledger::attachments));
+        }
+        let is_spent = |path: &Path| match name(path).split_once('.') {
+            _ if needed.contains(&name(path)) => false,
+            Some((id, ending)) if let Ok(id) = id.parse() => {
+                ending == "json" || !(oldest + 1..=latest).contains(&version_of(id))
+            }
+            _ => local::is_draft(path),
+        };
+        garbage.extend(lake.list(&self.ledger_folder()).await?.into_iter().filter(is_spent));
+
+        if let Some(&kept) = listing.checkpoints.range(..=oldest).next_back() {
+            garbage.extend(listing.commits.range(..kept).map(|it| log.commit(*it)));
+            garbage.extend(listing.checkpoints.range(..kept).map(|it| log.checkpoint(*it)));
+        }
+        Ok(garbage)
+    }
+}
+
+impl Lake {
+    pub fn delete(&self, paths: Vec<Path>) -> Result<()> {
+        let deleted = self.storage.delete_stream(futures::stream::iter(paths).map(Ok).boxed());
+        Ok(self.runtime.block_on(deleted.try_for_each(async |_| Ok(())))?)
+    }
+}
