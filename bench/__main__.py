@@ -5,10 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import report
-from bench.cases import CASES, OPT_IN, Bench
+from bench import producer, report, serving
+from bench.cases import CASES, OPT_IN
 from bench.check import Disagreement
+from bench.harness import Bench
 from bench.penstock import Penstock
+from bench.server import ServerError
 
 
 def positive(text: str) -> int:
@@ -17,11 +19,23 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def factor(text: str) -> float:
+    if not 0.01 <= float(text) <= 100:
+        raise argparse.ArgumentTypeError("must be from 0.01 to 100")
+    return float(text)
+
+
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--penstock", type=Path, required=True, help="a release build")
     parser.add_argument("--rows", type=positive, default=4_000_000, help="default: %(default)s")
     parser.add_argument("--runs", type=positive, default=3, help="default: %(default)s")
+    parser.add_argument(
+        "--scale",
+        type=factor,
+        default=1.0,
+        help="multiplies the seconds, open rows and commits of the server's cases (default: 1)",
+    )
     parser.add_argument(
         "--only",
         nargs="+",
@@ -39,6 +53,9 @@ def arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if not options.penstock.is_file():
         parser.error(f"there is no program at {options.penstock}")
+    generator = producer.beside(options.penstock.resolve())
+    if serving.CASES.keys() & options.only and not generator.is_file():
+        parser.error(f"the server's cases need the load generator at {generator}")
     return options
 
 
@@ -52,14 +69,13 @@ def main() -> int:
     for name in options.only:
         print(f"{name}...", file=sys.stderr)
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=work) as scratch:
+            bench = Bench(penstock, work, Path(scratch), options.rows, options.runs, options.scale)
             try:
-                results += CASES[name](
-                    Bench(penstock, work, Path(scratch), options.rows, options.runs)
-                )
-            except Disagreement as error:
+                results += CASES[name](bench)
+            except (Disagreement, ServerError) as error:
                 print(f"{name} FAILED: {error}", file=sys.stderr)
                 failed = True
-    print(report.render(results, penstock.version(), options.rows, options.runs))
+    print(report.render(results, penstock.version(), options.rows, options.runs, options.scale))
     return int(failed)
 
 

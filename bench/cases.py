@@ -2,45 +2,15 @@
 
 import json
 import os
-import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
-from bench import check, clickhouse, data, duck
+from bench import check, clickhouse, data, duck, serving
 from bench.example import Example, Table
-from bench.penstock import Penstock, Usage
+from bench.harness import Bench
 from bench.report import Result
-
-
-@dataclass(frozen=True)
-class Bench:
-    penstock: Penstock
-    work: Path
-    scratch: Path
-    rows: int
-    runs: int
-
-    def example(self, name: str, rows: int | None = None) -> Example:
-        return data.generate(self.penstock, self.work, name, rows or self.rows)
-
-    def emptied(self, name: str) -> Path:
-        shutil.rmtree(self.scratch / name, ignore_errors=True)
-        # Or one engine's fsync would wait for the writes that another left behind.
-        os.sync()
-        return self.scratch / name
-
-    def first_run(self, example: Example) -> tuple[Example, Usage]:
-        project = example.write(self.emptied("penstock"))
-        os.sync()
-        return project, self.penstock.measure(project.folder, "run")
-
-    def duckdb(self) -> duck.Connection:
-        db = duck.connect()
-        db.execute(f"SET temp_directory = {duck.quote(self.scratch / 'spill')}")
-        return db
 
 
 def compare(
@@ -201,5 +171,6 @@ CASES: dict[str, Callable[[Bench], list[Result]]] = {
     "csv": lambda bench: load_auctions(bench, "CSV load", "csv"),
     "gzip": lambda bench: load_auctions(bench, "gzip JSON load", "jsonl.gz"),
     "small": small,
+    **serving.CASES,
 }
 OPT_IN = ["memory-10x"]

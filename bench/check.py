@@ -13,13 +13,38 @@ class Disagreement(Exception):
     pass
 
 
+def equal(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise Disagreement(f"{what} is {found}, and should be {expected}")
+
+
+def stored(project: Path, name: str) -> DeltaTable:
+    return DeltaTable(project / "lake" / "public" / name)
+
+
+def stored_files(project: Path, name: str) -> list[str]:
+    if files := stored(project, name).file_uris():
+        return files
+    raise Disagreement(f"{name} is empty in Penstock")
+
+
+def same_groups(db: Connection, left: str, right: str, keys: list[str]) -> None:
+    """Two rollups without NULLs agree, but for the order in which doubles were added up."""
+    equal(f"the shape of {left}", db.table(left).shape, db.table(right).shape)
+    close = " AND ".join(
+        f"abs(l.{column} - r.{column}) <= 1e-10 * abs(r.{column})"
+        for column in db.table(right).columns
+        if column not in keys
+    )
+    pairs = f"{left} l FULL JOIN {right} r USING ({', '.join(keys)})"
+    if rows := db.execute(f"FROM {pairs} WHERE ({close}) IS NOT TRUE LIMIT 3").fetchall():
+        raise Disagreement(f"{left} and {right} differ in groups such as {rows}")
+
+
 def penstock_rows(db: Connection, project: Example) -> None:
     """Every table and view in the project's lake holds exactly the rows of its namesake."""
     for name in [*project.tables, *project.views]:
-        files = DeltaTable(project.folder / "lake" / "public" / name).file_uris()
-        if not files:
-            raise Disagreement(f"{name} is empty in Penstock")
-        db.read_parquet(files).create_view("penstock")
+        db.read_parquet(stored_files(project.folder, name)).create_view("penstock")
         theirs = db.table(name)
         columns = ", ".join(
             f'"{column}"::{"TEXT" if str(kind) == "JSON" else kind}'

@@ -2,9 +2,13 @@
 
 import gzip
 import hashlib
+import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 
 from bench import duck
@@ -54,6 +58,26 @@ def _write_csv(table: Table, target: Path) -> None:
 def _write_gzip(table: Table, target: Path) -> None:
     with table.file.open("rb") as source, gzip.open(target, "wb", compresslevel=6) as packed:
         shutil.copyfileobj(source, packed)
+
+
+def first_lines(table: Table, count: int, folder: Path) -> Table:
+    """The table with a shorter file, in this folder."""
+    file = folder / table.file.name
+    with table.file.open("rb") as source, file.open("wb") as target:
+        target.writelines(islice(source, count))
+    return replace(table, file=file)
+
+
+def endless_lines(table: Table) -> Iterator[bytes]:
+    while True:
+        with table.file.open("rb") as file:
+            yield from file
+
+
+def happening_now(lines: Iterator[bytes], count: int) -> bytes:
+    """The next JSON lines, with the present as their `ts`."""
+    now = f'"ts":"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"'
+    return re.sub(rb'"ts":"[^"]*"', now.encode(), b"".join(islice(lines, count)))
 
 
 def warm(example: Example) -> None:

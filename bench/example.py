@@ -1,7 +1,7 @@
 """Reads the tables and views of a project made by `penstock demo`, so that peers run its SQL."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -35,16 +35,27 @@ class Example:
     def tables_only(self) -> "Example":
         return Example(self.folder, self.tables, {})
 
+    def waiting(self, table: str, seconds: int) -> "Example":
+        """With this `wait` on one table."""
+        old = self.tables[table]
+        statement = old.statement.replace(") WITH (", f") WITH (wait = '{seconds} seconds', ")
+        return replace(self, tables=self.tables | {table: replace(old, statement=statement)})
+
     def write(self, folder: Path) -> "Example":
         """A copy with an empty lake. Its data files are hard links, which share cached pages."""
-        (folder / "data").mkdir(parents=True)
-        (folder / "penstock.toml").write_text((self.folder / "penstock.toml").read_text())
-        statements = [table.statement for table in self.tables.values()]
-        statements += [f"CREATE MATERIALIZED VIEW {n} AS\n{q}" for n, q in self.views.items()]
-        (folder / "project.sql").write_text("".join(f"{it};\n" for it in statements))
+        self.write_definitions(folder)
         for table in self.tables.values():
             (folder / "data" / table.file.name).hardlink_to(table.file)
         return Example.read(folder)
+
+    def write_definitions(self, folder: Path, settings: str = "") -> None:
+        """A copy with no data files, and these further lines in `penstock.toml`."""
+        (folder / "data").mkdir(parents=True)
+        original = (self.folder / "penstock.toml").read_text()
+        (folder / "penstock.toml").write_text(original + settings)
+        statements = [table.statement for table in self.tables.values()]
+        statements += [f"CREATE MATERIALIZED VIEW {n} AS\n{q}" for n, q in self.views.items()]
+        (folder / "project.sql").write_text("".join(f"{it};\n" for it in statements))
 
 
 def _table(folder: Path, statement: str) -> Table:

@@ -3,12 +3,14 @@
 import os
 import platform
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 PEERS = ["DuckDB", "ClickHouse"]
+FORMATS = {"s": "{:.3f} s", "ms": "{:,.2f} ms", "MB": "{:.1f} MB", "/s": "{:,.0f}/s", "": "{:,.0f}"}
 
 
 @dataclass(frozen=True)
@@ -17,19 +19,36 @@ class Result:
     penstock: float
     # By engine, or by a description where Penstock is compared with itself.
     others: dict[str, float] = field(default_factory=dict)
-    unit: Literal["s", "MB"] = "s"
+    unit: Literal["s", "ms", "MB", "/s", ""] = "s"
 
     def cells(self) -> list[str]:
         peers = [self._show(self.others[it]) if it in self.others else "" for it in PEERS]
         own = [f"{self._show(n)} ({it})" for it, n in self.others.items() if it not in PEERS]
-        ratio = f"{self.penstock / min(self.others.values()):.3f}" if self.others else ""
+        ratio = f"{self._ratio():.3f}" if self.others else ""
         return [self.case, self._show(self.penstock), *peers, ", ".join(own), ratio]
 
+    def _ratio(self) -> float:
+        if self.unit == "/s":
+            return max(self.others.values()) / self.penstock
+        return self.penstock / min(self.others.values())
+
     def _show(self, value: float) -> str:
-        return f"{value:.3f} s" if self.unit == "s" else f"{value:.1f} MB"
+        return FORMATS[self.unit].format(value)
 
 
-def render(results: list[Result], penstock: str, rows: int, runs: int) -> str:
+def medians(runs: list[list[Result]]) -> list[Result]:
+    """Each figure's median, over runs that gave the same rows."""
+    return [
+        replace(
+            same[0],
+            penstock=median(it.penstock for it in same),
+            others={name: median(it.others[name] for it in same) for name in same[0].others},
+        )
+        for same in zip(*runs, strict=True)
+    ]
+
+
+def render(results: list[Result], penstock: str, rows: int, runs: int, scale: float) -> str:
     table = [["Case", "Penstock", *PEERS, "Baseline", "Ratio"], ["---", *["---:"] * 5]]
     table += [result.cells() for result in sorted(results, key=lambda it: it.unit != "s")]
     return "\n".join(
@@ -37,7 +56,9 @@ def render(results: list[Result], penstock: str, rows: int, runs: int) -> str:
             *(f"| {' | '.join(cells)} |" for cells in table),
             "",
             "Ratio is Penstock's figure over the best other one in its row: lower is better.",
+            "For a rate it is the inverse, so that lower is better there too.",
             f"{rows:,} rows, the median of {runs} runs, input in the page cache.",
+            *([f"The server's cases ran at {scale:g} times their length."] if scale != 1 else []),
             f"{penstock}, DuckDB {version('duckdb')}, ClickHouse {version('chdb-core')} (chdb).",
             f"{_processor()}, {os.cpu_count()} cores, {platform.system()}.",
         ]

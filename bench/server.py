@@ -1,0 +1,125 @@
+"""Runs `penstock serve`, and talks to it. Its memory is read from Linux's /proc."""
+
+import json
+import re
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+from bench.penstock import Penstock
+
+PATIENCE_SECONDS = 120
+
+
+class ServerError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Server:
+    project: Path
+    address: str
+    pid: int
+
+    def send(self, table: str, lines: bytes) -> int:
+        """Returns how many events were accepted."""
+        key = {"Idempotency-Key": uuid.uuid4().hex}
+        return int(json.loads(self._ask(f"/v1/tables/{table}/events", lines, key))["accepted"])
+
+    def rows(self, sql: str) -> list[list[Any]]:
+        return list(json.loads(self._query(sql, "application/json"))["rows"])
+
+    def value(self, sql: str) -> Any:
+        return self.rows(sql)[0][0]
+
+    def arrow(self, sql: str) -> bytes:
+        return self._query(sql, "application/vnd.apache.arrow.stream")
+
+    def metrics(self) -> dict[str, float]:
+        """By name with labels, as written, less `penstock_`."""
+        samples = re.findall(r"(?m)^penstock_(\S+) (\S+)$", self._ask("/metrics").decode())
+        return {name: float(value) for name, value in samples}
+
+    def megabytes(self) -> float:
+        return self._memory("VmRSS")
+
+    def peak_megabytes(self) -> float:
+        return self._memory("VmHWM")
+
+    def is_ready(self) -> bool:
+        return self._exchange("/readyz", None, {})[0] == 200
+
+    def _memory(self, field: str) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+    def _query(self, sql: str, media_type: str) -> bytes:
+        headers = {"Accept": media_type, "Content-Type": "application/json"}
+        return self._ask("/v1/sql", json.dumps({"sql": sql}).encode(), headers)
+
+    def _ask(
+        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> bytes:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        status, reply = self._exchange(path, body, headers or {})
+        while status == 429 and time.monotonic() < deadline:
+            time.sleep(1)
+            status, reply = self._exchange(path, body, headers or {})
+        if status != 200:
+            raise ServerError(f"{path} answered {status}: {reply.decode()}")
+        return reply
+
+    def _exchange(
+        self, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> tuple[int, bytes]:
+        try:
+            with closing(HTTPConnection(self.address, timeout=PATIENCE_SECONDS)) as connection:
+                connection.request("GET" if body is None else "POST", path, body, headers)
+                response = connection.getresponse()
+                return response.status, response.read()
+        except (OSError, HTTPException) as error:
+            raise ServerError(f"{path} gave no whole answer: {error!r}") from error
+
+
+@contextmanager
+def serve(penstock: Penstock, project: Path) -> Iterator[Server]:
+    """Ends with SIGTERM, after which every event is in the lake. A logged error fails the case."""
+    log = project / "server.jsonl"
+    command = [str(penstock.program), "-C", str(project), "serve", "--http", "127.0.0.1:0"]
+    with log.open("wb") as file:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=file)
+    try:
+        listening = re.compile(r'"url":"http://([^"/]+)/?"')
+        wait_for(
+            "the server's start",
+            lambda: process.poll() is not None or bool(listening.search(log.read_text())),
+        )
+        if not (found := listening.search(log.read_text())):
+            raise ServerError("the server did not start")
+        server = Server(project, found[1], process.pid)
+        wait_for("the server's first pass", server.is_ready)
+        yield server
+        process.terminate()
+        wait_for("the server's exit", lambda: process.poll() is not None)
+        if process.returncode or '"level":"ERROR"' in log.read_text():
+            raise ServerError(f"the server had errors, and exited with {process.returncode}")
+    except ServerError as error:
+        notable = [line for line in log.read_text().splitlines() if '"level":"INFO"' not in line]
+        raise ServerError("\n".join([str(error), *notable[-10:]])) from error
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_for(what: str, has_happened: Callable[[], bool], pause: float = 0.02) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not has_happened():
+        if time.monotonic() > deadline:
+            raise ServerError(f"waited {PATIENCE_SECONDS} s for {what}")
+        time.sleep(pause)
