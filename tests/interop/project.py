@@ -12,9 +12,14 @@ class Project:
         self.program = program
         self.folder = folder
 
-    def penstock(self, *arguments):
+    def attempt(self, *arguments, stdin=b""):
         command = [self.program, *map(str, arguments)]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, timeout=300)
+        return subprocess.run(
+            command, cwd=self.folder, input=stdin, capture_output=True, timeout=300
+        )
+
+    def penstock(self, *arguments):
+        done = self.attempt(*arguments)
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout
 
@@ -22,9 +27,13 @@ class Project:
         span = ["--start", start, "--hours", hours]
         self.penstock("demo", ".", "--example", example, "--rows", rows, *span, "--no-run")
 
-    def define(self, sql):
-        self.write("penstock.toml", 'name = "test"\n')
+    def define(self, sql, **settings):
+        self.configure(**settings)
         self.write("test.sql", sql)
+
+    def configure(self, **settings):
+        lines = (f'{key} = "{value}"\n' for key, value in ({"name": "test"} | settings).items())
+        self.write("penstock.toml", "".join(lines))
 
     def set_timezone(self, zone):
         settings = self.folder / "penstock.toml"
@@ -47,6 +56,15 @@ class Project:
 
     def table(self, name, schema="public"):
         return self.folder / "lake" / schema / name
+
+    def delta_log(self, name, pattern):
+        return sorted((self.table(name) / "_delta_log").glob(pattern))
+
+    def operations(self, name):
+        """Of the commits that the table's Delta log still holds."""
+        text = "\n".join(path.read_text() for path in self.delta_log(name, "*.json"))
+        actions = (json.loads(line) for line in text.splitlines() if line)
+        return [it["commitInfo"]["operation"] for it in actions if "commitInfo" in it]
 
 
 def json_lines(rows):
