@@ -73,17 +73,24 @@ impl Engine {
             .unwrap_or(steps[2])
     }
 
-    /// The floor that the retention asks for, if there are rows under it.
+    /// The floor that the retention asks for, if there are rows under it. It stops where the rows
+    /// end, with their intervals, so that a wrong clock cannot shut out the events to come.
     pub(crate) fn wanted_floor(
         &self,
+        name: &Name,
         place: Place,
         table: &Snapshot,
         now: Instant,
     ) -> Option<Instant> {
         let retention = self.retention(place)?;
-        let floor =
-            self.floor_step(place, retention).floor(retention.negated().after(now, self.zone())?);
-        table.files_within(&before(floor)).next().map(|_| floor)
+        let step = self.floor_step(place, retention);
+        let floor = step.floor(retention.negated().after(now, self.zone())?);
+        table.files_within(&before(floor)).next()?;
+        let rows_end = table.extent(&table.files).hull()?.end;
+        let readers =
+            self.views.iter().filter(|view| view.scans.iter().any(|it| it.input == *name));
+        let ends = readers.filter_map(|view| Some(view.time?.interval.ceil(rows_end)));
+        Some(floor.min(step.ceil(ends.fold(rows_end, Instant::max))))
     }
 
     /// The first view that has yet to compute an interval from rows of `input` under `floor`.
@@ -106,36 +113,29 @@ impl Engine {
 
     /// Deletes what is old enough and has been consumed.
     pub(crate) fn expire(&self, name: &Name, place: Place) -> Result<Option<Expiry>> {
+        let now = self.timekeeper.read().now;
+        if self.wanted_floor(name, place, &self.writer()?.latest(place), now).is_none() {
+            return Ok(None);
+        }
         self.change(place, |table| {
             // Pinned under the table's lock, so that the table cannot make a view stale meanwhile.
             let state = self.state()?;
-            let Some((wanted, retention)) =
-                self.wanted_floor(place, table, state.now).zip(self.retention(place))
-            else {
+            let wanted = self.wanted_floor(name, place, table, state.now);
+            let Some((mut wanted, retention)) = wanted.zip(self.retention(place)) else {
                 return Ok(None);
             };
-            let forecast = self.forecast(&state, |_| true);
-            let (mut safe, mut needed) = (BEGINNING, wanted + 1);
-            while safe + 1 < needed {
-                let middle = if needed > wanted && safe == BEGINNING {
-                    wanted
-                } else {
-                    safe.midpoint(needed)
-                };
-                *(if self.view_needing(name, middle, &forecast).is_none() {
-                    &mut safe
-                } else {
-                    &mut needed
-                }) = middle;
+            if let Place::Table { at, part: 0 } = place {
+                wanted = wanted.min(self.writer()?.tables[at].intake.raise_floor(wanted));
             }
-            let floor = self.floor_step(place, retention).floor(safe);
-            let may_expire = || match place {
-                Place::Table { at, part: 0 } => {
-                    self.writer.iter().all(|it| it.tables[at].intake.raise_floor(floor))
-                }
-                _ => true,
-            };
-            if table.files_within(&before(floor)).next().is_none() || !may_expire() {
+            let forecast = self.forecast(&state, |_| true);
+            let is_free = |floor| self.view_needing(name, floor, &forecast).is_none();
+            let (mut free, mut needed) = (if is_free(wanted) { wanted } else { BEGINNING }, wanted);
+            while free + 1 < needed {
+                let middle = free.midpoint(needed);
+                (free, needed) = if is_free(middle) { (middle, needed) } else { (free, middle) };
+            }
+            let floor = self.floor_step(place, retention).floor(free);
+            if table.files_within(&before(floor)).next().is_none() {
                 return Ok(None);
             }
             let rows = table.rows();
@@ -144,15 +144,39 @@ impl Engine {
         })
     }
 
+    /// Writes into a view's own ledger what has frozen, so that it outlives even its inputs' tables.
+    pub(crate) fn record_frozen(&self, place: Place) -> Result<()> {
+        let (Some(view), writer) = (self.view_at(place), self.writer()?) else { return Ok(()) };
+        let place_of =
+            |input: &Name| self.places().find(|(name, _)| name == input).map(|(_, it)| it);
+        let frozen = view.frozen(|input| {
+            place_of(input).map(|it| writer.latest(it).expired()).unwrap_or_default()
+        });
+        let is_news = |table: &Snapshot| {
+            let stored = table.ledger.view.as_ref().filter(|it| it.definition == view.definition);
+            stored.is_some_and(|it| !frozen.subtract(&it.frozen).is_empty())
+        };
+        if !is_news(&writer.latest(place)) {
+            return Ok(());
+        }
+        self.change(place, |table| {
+            let mut commit = table.begin("FREEZE");
+            commit.ledger.view.iter_mut().for_each(|it| it.frozen = it.frozen.union(&frozen));
+            *table = table.commit(commit)?;
+            Ok(())
+        })
+    }
+
     /// What the retention deletes once the views have caught up.
     pub(crate) fn coming_expiry(
         &self,
+        name: &Name,
         place: Place,
         table: &Snapshot,
         now: Instant,
     ) -> Result<Option<Expiry>> {
         let Some((floor, time)) =
-            self.wanted_floor(place, table, now).zip(table.spec.time_position())
+            self.wanted_floor(name, place, table, now).zip(table.spec.time_position())
         else {
             return Ok(None);
         };

@@ -107,7 +107,7 @@ pub(crate) struct Stopwatch {
 }
 
 impl Stopwatch {
-    fn milliseconds(&self) -> f64 {
+    pub fn milliseconds(&self) -> f64 {
         (self.clock.elapsed() - self.elapsed_then) as f64 / 1000.0
     }
 }

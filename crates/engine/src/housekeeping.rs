@@ -1,15 +1,13 @@
 //! Keeps every table small and quick to open: expiry, compaction, checkpoints and vacuum.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use penstock_project::{Name, hidden};
+use penstock_store::DataFile;
 use penstock_store::threads::lock;
-use penstock_store::{DataFile, Snapshot};
 use penstock_timeline::MINUTE;
 
 use crate::pass::Pace;
-use crate::state::{Place, State};
+use crate::state::Place;
 use crate::troubles::Job;
 use crate::{Engine, Expiry};
 
@@ -23,7 +21,6 @@ pub struct Chore {
     pub expired: Option<Expiry>,
     /// How many fewer files compaction left.
     pub files_merged: usize,
-    pub files_deleted: usize,
     pub error: Option<String>,
 }
 
@@ -40,28 +37,27 @@ impl Engine {
         if vacuums {
             *next_vacuum = elapsed + VACUUM_EVERY.min(self.settings().vacuum_after);
         }
-        let (mut chores, state) = (Vec::new(), self.state()?);
-        // Only names and sizes are kept, as a snapshot that is held is spared by vacuum.
-        let work: Vec<_> = self
-            .relations(&state)
-            .map(|(name, place, it)| {
-                let expires = self.wanted_floor(place, &it.snapshot, state.now).is_some();
-                (name, place, expires, it.snapshot.version.is_some())
-            })
-            .collect();
-        drop(state);
-        for (name, place, expires, exists) in work {
+        let mut chores = Vec::new();
+        for (name, place) in self.places() {
             let is_resting = pace == Pace::Continuous
                 && writer.troubles.is_backing_off(&name, Job::Housekeeping);
-            if !exists || is_resting || self.winding_down.is_cancelled() {
+            if writer.latest(place).version.is_none()
+                || is_resting && !vacuums
+                || self.winding_down.is_cancelled()
+            {
                 continue;
             }
             let (mut chore, started) =
                 (Chore { name: name.to_string(), ..Chore::default() }, self.stopwatch());
             let outcome = writer.troubles.attempt(&name, Job::Housekeeping, || {
-                chore.expired = expires.then(|| self.expire(&name, place)).transpose()?.flatten();
-                self.compact(place, &mut chore)?;
-                self.tidy_log(place, vacuums, &mut chore)
+                // No step waits for another to succeed: on a full disk only vacuum can.
+                let vacuumed = if vacuums { self.vacuum(place) } else { Ok(()) };
+                let expired = self
+                    .record_frozen(place)
+                    .and(self.expire(&name, place))
+                    .map(|it| chore.expired = it);
+                let compacted = self.compact(place, &mut chore);
+                vacuumed.and(expired).and(compacted).and(self.checkpoint(place))
             });
             chore.error = outcome.err().map(|error| format!("{error:#}"));
             self.note_chore(&name, started, &chore);
@@ -74,22 +70,17 @@ impl Engine {
         Ok(chores)
     }
 
-    fn latest(&self, place: Place) -> Result<(Arc<Snapshot>, State)> {
-        let state = self.state()?;
-        Ok((state.at(place).snapshot.clone(), state))
-    }
-
     fn compact(&self, place: Place, chore: &mut Chore) -> Result<()> {
         loop {
-            let (table, state) = self.latest(place)?;
+            let table = self.writer()?.latest(place);
             let folded = match place {
-                Place::Table { at, part: 0 } => state.tables[at].folded.as_ref(),
+                Place::Table { at, part: 0 } => self.writer()?.tables[at].intake.stored().folded,
                 _ => None,
             };
             // A fold tells the changes that it has yet to apply by their files.
             let is_folded = |file: &DataFile| {
-                folded.is_none_or(|it| {
-                    *file.integer_bounds(hidden::LOAD).end() <= it.snapshot.ledger.last_load
+                folded.as_ref().is_none_or(|it| {
+                    *file.integer_bounds(hidden::LOAD).end() <= it.ledger.last_load
                 })
             };
             let merges =
@@ -114,18 +105,19 @@ impl Engine {
         }
     }
 
-    fn tidy_log(&self, place: Place, vacuums: bool, chore: &mut Chore) -> Result<()> {
-        if !vacuums && !self.latest(place)?.0.needs_checkpoint() {
+    fn checkpoint(&self, place: Place) -> Result<()> {
+        if !self.writer()?.latest(place).needs_checkpoint() {
             return Ok(());
         }
+        self.change(place, |table| {
+            *table = table.checkpoint()?;
+            Ok(())
+        })
+    }
+
+    fn vacuum(&self, place: Place) -> Result<()> {
         let horizon = self.timekeeper.read().now - self.settings().vacuum_after;
-        let garbage = self.change(place, |table| {
-            if table.needs_checkpoint() {
-                *table = table.checkpoint()?;
-            }
-            Ok(if vacuums { table.garbage(horizon)? } else { Vec::new() })
-        })?;
-        chore.files_deleted = garbage.len();
+        let garbage = self.change(place, |table| Ok(table.garbage(horizon)?))?;
         Ok(self.session.lake.delete(garbage)?)
     }
 }

@@ -100,8 +100,9 @@ impl Engine {
         let writer = self.writer()?;
         let (intake, name) = (&writer.tables[at].intake, &self.project.definitions.tables[at].name);
         writer.troubles.attempt(name, Job::Flush, || {
-            let now = self.timekeeper.read().now;
+            let (now, started) = (self.timekeeper.read().now, self.stopwatch());
             self.change_table(at, &(), |loader, stored| loader.flush(stored, intake, now))?;
+            writer.custody.metrics.flush_seconds.observe(started.milliseconds() / 1000.0);
             intake.trim()
         })
     }

@@ -33,13 +33,15 @@ pub struct Metrics {
     restatements: Counters,
     queries: Counters,
     query_seconds: Histogram,
+    pub(crate) flush_seconds: Histogram,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         let (events, refusals, refreshes, restatements, queries) = Default::default();
-        let query_seconds = Histogram::new(exponential_buckets(0.001, 4.0, 9));
-        Metrics { events, refusals, refreshes, restatements, queries, query_seconds }
+        let [query_seconds, flush_seconds] =
+            [(); 2].map(|()| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
+        Metrics { events, refusals, refreshes, restatements, queries, query_seconds, flush_seconds }
     }
 }
 
@@ -97,6 +99,12 @@ impl Engine {
             "query_duration_seconds",
             "Until a query's last row",
             metrics.query_seconds.clone(),
+        );
+
+        registry.register(
+            "flush_seconds",
+            "A flush with its commit",
+            metrics.flush_seconds.clone(),
         );
 
         let mut gauges = |name, help| {

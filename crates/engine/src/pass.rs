@@ -1,20 +1,20 @@
 //! One pass over the project: load new files, then refresh the views in dependency order. `run`
 //! makes one, and a server makes one after another.
 
+use std::sync::{Arc, PoisonError};
+
 use anyhow::{Result, anyhow};
 use penstock_ingest::{LoadReport, Progress, Selection};
+use penstock_store::Snapshot;
 use penstock_store::threads::lock;
-use penstock_timeline::{Range, RangeSet};
+use penstock_timeline::{NULL_TIME, Range, RangeSet};
 use penstock_views::{RefreshReport, Schedule, Standings, refresh};
 
 use crate::state::{Place, State};
-use crate::status::{Open, blocker};
+use crate::status::blocker;
 use crate::troubles::Job;
-use crate::{Chore, Engine, Span};
-
-/// After a pass that restated, this many times its length goes by before the next does, so that
-/// a trickle of late events is repaired in batches and new intervals keep closing.
-const RESTATEMENT_REST: i64 = 3;
+use crate::writer::Writer;
+use crate::{Engine, RunReport, Span, TableRun, ViewRun};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Pace {
@@ -24,137 +24,111 @@ pub(crate) enum Pace {
     Continuous,
 }
 
-#[derive(Default)]
-pub struct RunReport {
-    pub tables: Vec<TableRun>,
-    pub views: Vec<ViewRun>,
-    pub chores: Vec<Chore>,
-    /// Why closing and expiry did not follow the clock.
-    pub pause: Option<String>,
-}
-
-pub struct TableRun {
-    pub name: String,
-    /// What applying the definition did.
-    pub changes: Vec<String>,
-    /// The table's `files`, if they match nothing and never have.
-    pub unmatched: Option<String>,
-    pub load: Result<LoadReport>,
-}
-
-#[derive(Default)]
-pub struct ViewRun {
-    pub name: String,
-    pub was_rebuilt: bool,
-    /// The view's inputs give it no intervals, so it is computed whole.
-    pub is_whole: bool,
-    pub rows: u64,
-    pub published: Vec<Span>,
-    pub restated: Vec<Span>,
-    pub failed: Vec<Span>,
-    pub error: Option<String>,
-    /// The input whose failure holds some intervals back.
-    pub held_by: Option<String>,
-    pub open: Option<Open>,
-}
-
-impl RunReport {
-    /// Each relation that failed, and why.
-    pub fn failures(&self) -> impl Iterator<Item = (&str, String)> {
-        let tables = self
-            .tables
-            .iter()
-            .filter_map(|it| Some((&*it.name, format!("{:#}", it.load.as_ref().err()?))));
-        let views = self.views.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
-        let chores = self.chores.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
-        tables.chain(views).chain(chores).chain(self.pause.clone().map(|why| ("the clock", why)))
-    }
+struct Pass<'a> {
+    engine: &'a Engine,
+    writer: &'a Writer,
+    pace: Pace,
+    progress: &'a dyn Progress,
 }
 
 impl Engine {
-    /// What a server does about once a second.
+    /// What a server does about twice a second. It is safe beside another such pass.
     pub fn refresh_due(&self) -> Result<RunReport> {
-        self.pass(Pace::Continuous, &())
+        let writer = self.writer()?;
+        let _turn = writer.pacing.turn.read().unwrap_or_else(PoisonError::into_inner);
+        Pass { engine: self, writer, pace: Pace::Continuous, progress: &() }.run()
     }
 
-    pub(crate) fn pass(&self, pace: Pace, progress: &dyn Progress) -> Result<RunReport> {
-        let (writer, clock) = (self.writer()?, &self.session.lake.clock);
-        let mut next_restatement = lock(&writer.next_restatement);
-        // The server's first pass tries again what failed before it started.
-        let retries_failed = pace == Pace::Thorough || *next_restatement == i64::MIN;
-        let began = self.state()?;
-        let tables =
-            (0..began.tables.len()).map(|at| self.read_sources(at, &began, pace, progress));
+    pub(crate) fn refresh_all(&self, progress: &dyn Progress) -> Result<RunReport> {
+        let writer = self.writer()?;
+        let _turn = writer.pacing.turn.write().unwrap_or_else(PoisonError::into_inner);
+        Pass { engine: self, writer, pace: Pace::Thorough, progress }.run()
+    }
+}
+
+impl Pass<'_> {
+    fn elapsed(&self) -> i64 {
+        self.engine.session.lake.clock.elapsed()
+    }
+
+    fn run(&self) -> Result<RunReport> {
+        let (engine, pacing, is_thorough) =
+            (self.engine, &self.writer.pacing, self.pace == Pace::Thorough);
+        let began = engine.state()?;
+        let tables = (0..began.tables.len()).map(|at| self.read_sources(at, &began));
         let mut report =
             RunReport { tables: tables.collect(), pause: began.pause, ..RunReport::default() };
-        let pin = || anyhow::Ok(State { now: began.now, ..self.state()? });
-        self.flush_before_closing(&pin()?);
-        let (mut state, started) = (pin()?, clock.elapsed());
+        let pin = || anyhow::Ok(State { now: began.now, ..engine.state()? });
+        let stuck = self.flush_before_closing(&pin()?);
+
+        let mut state = pin()?;
+        let unflushed: Vec<_> =
+            stuck.into_iter().map(|at| (at, state.tables[at].appended.tail_times())).collect();
         // Views record the versions that they have read, so they read only what is committed.
-        let mut unflushed = Vec::new();
-        for (table, pinned) in self.project.definitions.tables.iter().zip(&mut state.tables) {
-            let is_stuck = writer.troubles.error(&table.name, Job::Flush).is_some();
-            unflushed.extend(is_stuck.then(|| (&table.name, pinned.appended.tail_times())));
-            (pinned.appended.tail, pinned.rejected.tail) = Default::default();
+        for table in &mut state.tables {
+            (table.appended.tail, table.rejected.tail) = Default::default();
         }
-        let mut standings =
-            self.table_standings(&state, |_| true, |at| report.tables[at].load.is_ok());
-        for (name, times) in unflushed {
-            standings.entry(name.clone()).and_modify(|it| it.blocked = it.blocked.union(&times));
+        let is_read =
+            |at: usize| report.tables[at].load.is_ok() && state.read_through[at].is_some();
+        let mut standings = engine.table_standings(&state, |_| true, is_read);
+        for (at, times) in unflushed {
+            let name = engine.project.definitions.tables[at].name.clone();
+            standings.entry(name).and_modify(|it| it.blocked = it.blocked.union(&times));
         }
-        let restates = pace == Pace::Thorough || started >= *next_restatement;
-        for (at, view) in self.views.iter().enumerate() {
-            let narrow = |schedule: &mut Schedule| {
-                if pace == Pace::Continuous
-                    && writer.troubles.is_backing_off(&view.name, Job::Refresh)
-                {
-                    schedule.due = RangeSet::default();
-                }
-                if !retries_failed {
-                    schedule.due = schedule.due.subtract(&schedule.resting);
-                }
-                if !restates {
-                    schedule.due = schedule.due.subtract(&schedule.state.published);
-                }
-            };
-            report.views.push(self.refresh_view(at, &state, &mut standings, narrow, progress));
+
+        // What failed before the server started is tried once more.
+        let retries_failed = pacing.is_first_pass() || is_thorough;
+        let (restates, mut restating) =
+            (is_thorough || !pacing.is_resting(None, self.elapsed()), 0);
+        for (at, stored) in state.derived.iter().take(engine.views.len()).enumerate() {
+            let started = self.elapsed();
+            let run = self.refresh_view(
+                at,
+                stored.snapshot.clone(),
+                &mut standings,
+                retries_failed,
+                restates,
+            );
+            restating += if run.restated.is_empty() { 0 } else { self.elapsed() - started };
+            report.views.push(run);
         }
-        let (ended, has_restated) =
-            (clock.elapsed(), report.views.iter().any(|it| !it.restated.is_empty()));
-        let rest = if has_restated { RESTATEMENT_REST * (ended - started) } else { 0 };
-        *next_restatement = (ended + rest).max(*next_restatement);
+        pacing.rest(None, restating, self.elapsed());
         Ok(report)
     }
 
-    fn read_sources(
-        &self,
-        at: usize,
-        state: &State,
-        pace: Pace,
-        progress: &dyn Progress,
-    ) -> TableRun {
-        let table = &self.project.definitions.tables[at];
-        let mut unmatched = None;
+    fn read_sources(&self, at: usize, state: &State) -> TableRun {
+        let (table, Writer { troubles, pacing, .. }) =
+            (&self.engine.project.definitions.tables[at], self.writer);
+        let (mut unmatched, started) = (None, self.elapsed());
         let mut read = || {
-            let writer = self.writer()?;
-            let (slot, troubles) = (&writer.tables[at], &writer.troubles);
-            if pace == Pace::Continuous && troubles.is_backing_off(&table.name, Job::Load) {
-                return Err(anyhow!(troubles.error(&table.name, Job::Load).unwrap_or_default()));
-            }
-            if pace == Pace::Continuous && table.files.is_empty() {
-                return Ok(LoadReport::default());
+            let claim = pacing.claim(&table.name);
+            if self.pace == Pace::Continuous {
+                if troubles.is_backing_off(&table.name, Job::Load) {
+                    return Err(anyhow!(
+                        troubles.error(&table.name, Job::Load).unwrap_or_default()
+                    ));
+                }
+                if table.files.is_empty()
+                    || claim.is_none()
+                    || pacing.is_resting(Some(&table.name), started)
+                {
+                    return Ok(LoadReport::default());
+                }
             }
             let loaded = troubles.attempt(&table.name, Job::Load, || {
-                let inputs = self.folder.matching(&table.files)?;
+                let inputs = self.engine.folder.matching(&table.files)?;
                 let is_unmatched =
                     inputs.is_empty() && state.tables[at].appended.snapshot.ledger.files.is_empty();
                 unmatched =
                     (is_unmatched && !table.files.is_empty()).then(|| table.files.join(", "));
-                self.load_into(at, inputs, Selection::Pattern, progress)
+                self.engine.load_into(at, inputs, Selection::Pattern, self.progress)
             })?;
-            *lock(&slot.files_read_at) = Some(state.now);
-            if pace == Pace::Thorough {
-                self.flush(at)?;
+            let mut read_at = lock(&self.writer.tables[at].files_read_at);
+            *read_at = read_at.max(Some(state.now));
+            drop(read_at);
+            pacing.rest(Some(&table.name), self.elapsed() - started, self.elapsed());
+            if self.pace == Pace::Thorough {
+                self.engine.flush(at)?;
             }
             Ok(loaded)
         };
@@ -163,78 +137,89 @@ impl Engine {
     }
 
     /// An interval that closes now must have the events that were acknowledged for it. Those for
-    /// published intervals can wait for their flush.
-    fn flush_before_closing(&self, state: &State) {
-        let tables = self.project.definitions.tables.iter().zip(&state.tables).enumerate();
-        let is_closed = |times: RangeSet, wait: i64| {
-            times.overlaps(Range::new(i64::MIN, state.now.saturating_sub(wait)))
+    /// published intervals can wait for their flush. Returns the tables that cannot be flushed.
+    fn flush_before_closing(&self, state: &State) -> Vec<usize> {
+        let tables = &self.engine.project.definitions.tables;
+        let has_closed_rows = |at: &usize| {
+            let closed = Range::new(NULL_TIME, state.now.saturating_sub(tables[*at].wait));
+            state.tables[*at].parts().any(|part| part.tail_times().overlaps(closed))
         };
-        let waiting: Vec<_> = tables
-            .filter(|(_, (table, pinned))| {
-                pinned.parts().any(|part| is_closed(part.tail_times(), table.wait))
-            })
-            .collect();
-        if waiting.is_empty() {
-            return;
-        }
+        let mut waiting: Vec<usize> = (0..tables.len()).filter(has_closed_rows).collect();
         let closes =
             |it: &Schedule| !it.due.subtract(&it.state.published).subtract(&it.resting).is_empty();
-        if self.forecast(state, |_| true).schedules.iter().flatten().any(closes) {
-            for (at, (table, _)) in waiting {
-                if !self.writer.iter().any(|it| it.troubles.is_backing_off(&table.name, Job::Flush))
-                {
-                    let _ = self.flush(at);
-                }
-            }
+        if waiting.is_empty()
+            || !self.engine.forecast(state, |_| true).schedules.iter().flatten().any(closes)
+        {
+            return Vec::new();
         }
+        waiting.retain(|&at| {
+            self.writer.pacing.is_claimed(&tables[at].name)
+                || self.writer.troubles.is_backing_off(&tables[at].name, Job::Flush)
+                || self.engine.flush(at).is_err()
+        });
+        waiting
     }
 
-    /// Refreshes what is due after `narrow`, and adds the view to `standings`.
+    /// Refreshes what is due, and adds the view to `standings`.
     fn refresh_view(
         &self,
         at: usize,
-        state: &State,
+        mut snapshot: Arc<Snapshot>,
         standings: &mut Standings,
-        narrow: impl Fn(&mut Schedule),
-        progress: &dyn Progress,
+        retries_failed: bool,
+        restates: bool,
     ) -> ViewRun {
-        let (view, mut snapshot) = (&self.views[at], state.derived[at].snapshot.clone());
-        let plan = |snapshot: &_| {
+        let (engine, troubles, view) = (self.engine, &self.writer.troubles, &self.engine.views[at]);
+        let retries_failed = retries_failed || troubles.error(&view.name, Job::Refresh).is_some();
+        let plan = |snapshot: &Snapshot| {
             let mut schedule = Schedule::new(view, snapshot, standings);
-            narrow(&mut schedule);
+            if !retries_failed {
+                schedule.due = schedule.due.subtract(&schedule.resting);
+            }
+            if !restates {
+                schedule.due = schedule.due.subtract(&schedule.state.published);
+            }
+            if schedule.is_overtaken {
+                schedule.due = RangeSet::default();
+            }
             schedule
         };
-        let (mut schedule, started) = (plan(&snapshot), self.stopwatch());
+        let (mut schedule, started) = (plan(&snapshot), engine.stopwatch());
         let (was_due_rebuild, held_by) = (schedule.is_rebuild, blocker(view, &schedule, standings));
+        let has_work =
+            !schedule.due.is_empty() || !schedule.is_rebuild && snapshot.spec != view.spec;
+        let (may_work, most_commits) = match self.pace {
+            Pace::Thorough => (true, usize::MAX),
+            Pace::Continuous => (!troubles.is_backing_off(&view.name, Job::Refresh), 1),
+        };
         let mut done = RefreshReport::default();
-        let is_idle =
-            schedule.due.is_empty() && (schedule.is_rebuild || snapshot.spec == view.spec);
-        if let Some(writer) = self.writer.as_ref().filter(|_| !is_idle) {
-            let attempt = |current: &mut _| {
-                schedule = plan(&*current as &std::sync::Arc<_>);
+        if let Some(_claim) = self.writer.pacing.claim(&view.name).filter(|_| has_work && may_work)
+        {
+            let attempt = |current: &mut Arc<Snapshot>| {
+                schedule = plan(current);
+                let session = &engine.session.until(&engine.winding_down);
                 let refreshed = refresh(
-                    &self.session.until(&self.winding_down),
+                    session,
                     view,
                     current,
                     &mut schedule,
                     standings,
-                    progress,
+                    most_commits,
+                    self.progress,
                 );
                 snapshot = current.clone();
                 done = refreshed?;
-                // A failed rebuild commits nothing, so only a pause keeps it from running at once again.
-                done.error
-                    .as_ref()
-                    .filter(|_| schedule.is_rebuild)
-                    .map_or(Ok(()), |it| Err(anyhow!("{it}")))
+                // A failed rebuild commits nothing, so like a lack of memory it is tried after a pause.
+                let passing =
+                    done.error.as_ref().filter(|_| schedule.is_rebuild || done.lacked_memory);
+                passing.map_or(Ok(()), |error| Err(anyhow!("{error}")))
             };
-            let outcome = writer
-                .troubles
-                .attempt(&view.name, Job::Refresh, || self.change(Place::Derived(at), attempt));
+            let outcome = troubles
+                .attempt(&view.name, Job::Refresh, || engine.change(Place::Derived(at), attempt));
             done.error = outcome.err().map(|error| format!("{error:#}")).or(done.error);
-            self.note_refresh(&view.name, started, &done);
+            engine.note_refresh(&view.name, started, &done);
         }
-        let open = self.open_intervals(at, &schedule, standings);
+        let open = engine.open_intervals(at, &schedule, standings);
         standings.insert(view.name.clone(), schedule.standing(&snapshot, false));
         ViewRun {
             name: view.name.to_string(),

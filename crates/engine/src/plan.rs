@@ -117,7 +117,7 @@ impl Engine {
         }
         let mut expiring = BTreeMap::new();
         for (name, place, stored) in self.relations(&state) {
-            let expiry = self.coming_expiry(place, &stored.snapshot, state.now)?;
+            let expiry = self.coming_expiry(&name, place, &stored.snapshot, state.now)?;
             expiring.extend(expiry.map(|expiry| (name.to_string(), expiry)));
         }
         Ok(Plan {

@@ -21,7 +21,7 @@ impl Engine {
     /// dependents.
     pub fn run(&self, progress: &dyn Progress) -> Result<RunReport> {
         let changes = self.check_definitions(&self.state()?)?;
-        let mut report = self.pass(Pace::Thorough, progress)?;
+        let mut report = self.refresh_all(progress)?;
         report.tables.iter_mut().zip(changes).for_each(|(table, changes)| table.changes = changes);
         report.chores = self.keep_house(Pace::Thorough)?;
         Ok(report)
@@ -44,7 +44,9 @@ impl Engine {
         };
         let inputs = sources.into_iter().map(locate).collect::<Result<_>>()?;
         self.check_definitions(&self.state()?)?;
+        let claim = self.writer()?.pacing.claim(&self.project.definitions.tables[at].name);
         let loaded = self.load_into(at, inputs, Selection::Named(on_change), progress);
+        drop(claim);
         let noted = self.write_history();
         loaded.and_then(|report| noted.map(|()| report))
     }

@@ -15,10 +15,12 @@ use penstock_project::{OnChange, Project};
 use penstock_store::threads::lock;
 use tokio::sync::watch;
 
-use crate::{Access, Caller, Engine, Host, LoadSource, RunReport, Status};
+use crate::{Access, Caller, Engine, Host, LoadSource, RunReport, Status, Stop};
 
 const FLUSH_CHECK: Duration = Duration::from_millis(20);
-const PASS_EVERY: Duration = Duration::from_millis(500);
+const PASS_CHECK: Duration = Duration::from_millis(100);
+/// So two loads or refreshes can be slow at once, and the rest still be fresh.
+const PASS_THREADS: usize = 3;
 const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(5);
 const WATCH_EVERY: Duration = Duration::from_millis(250);
 /// A long first load or backfill must not keep producers away.
@@ -37,12 +39,13 @@ pub struct Service {
     broken_edit: Mutex<Option<String>>,
     has_passed: Arc<AtomicBool>,
     started: Instant,
+    /// Cancelled when no engine can be opened any more.
+    pub failed: Stop,
 }
 
 struct Running {
     sources: Sources,
-    /// Stopped in this order: a flush must not wait for a long load to end.
-    _jobs: [Periodic; 3],
+    _jobs: Vec<Periodic>,
 }
 
 impl Service {
@@ -59,6 +62,7 @@ impl Service {
             broken_edit: Mutex::default(),
             has_passed: Arc::default(),
             started: Instant::now(),
+            failed: Stop::new(),
         };
         *lock(&service.running) = Some(service.start_jobs(sources)?);
         Ok(Arc::new(service))
@@ -70,20 +74,30 @@ impl Service {
             let engine = self.engine();
             Periodic::start(period, move || job(&engine))
         };
-        let (has_passed, was_paused) = (self.has_passed.clone(), AtomicBool::new(false));
-        let pass = move |engine: &Engine| {
-            let pause = engine.refresh_due()?.pause;
-            if !was_paused.swap(pause.is_some(), Ordering::Relaxed) {
-                pause.inspect(|why| tracing::warn!("{why}"));
-            }
-            has_passed.store(true, Ordering::Relaxed);
-            Ok(())
-        };
-        let jobs = [
-            every(PASS_EVERY, Box::new(pass))?,
+        let flush_after = Duration::from_micros(self.engine().settings().flush_after as u64);
+        let mut jobs = vec![
             every(HOUSEKEEPING_EVERY, Box::new(|engine| engine.keep_house_due().map(drop)))?,
-            every(FLUSH_CHECK, Box::new(Engine::flush_due))?,
+            every(FLUSH_CHECK.min(flush_after), Box::new(Engine::flush_due))?,
         ];
+        let was_paused = Arc::new(AtomicBool::new(false));
+        for _ in 0..PASS_THREADS {
+            let (has_passed, was_paused) = (self.has_passed.clone(), was_paused.clone());
+            let pass = move |engine: &Engine| {
+                let (pacing, clock) = (&engine.writer()?.pacing, &engine.session.lake.clock);
+                if !pacing.begin_pass(clock.elapsed()) {
+                    return Ok(());
+                }
+                let report = engine.refresh_due();
+                pacing.end_pass(clock.elapsed());
+                let pause = report?.pause;
+                if !was_paused.swap(pause.is_some(), Ordering::Relaxed) {
+                    pause.inspect(|why| tracing::warn!("{why}"));
+                }
+                has_passed.fetch_or(pacing.is_idle(), Ordering::Relaxed);
+                Ok(())
+            };
+            jobs.push(every(PASS_CHECK, Box::new(pass))?);
+        }
         Ok(Running { sources, _jobs: jobs })
     }
 
@@ -179,10 +193,14 @@ impl Service {
         let open = |project| Engine::new(project, Access::Serve, &self.host, Some(&old));
         let (engine, outcome) = match open(project) {
             Ok(engine) => (engine, Ok(changes)),
-            Err(error) => (
-                open(old.project.clone()).context("the server has stopped taking events")?,
-                Err(error),
-            ),
+            Err(error) => match open(old.project.clone()) {
+                Ok(engine) => (engine, Err(error)),
+                Err(_) => {
+                    self.failed.cancel();
+                    return Err(error
+                        .context("the definitions are applied only in part, so the server stops"));
+                }
+            },
         };
         let sources = engine.project.sources.clone();
         self.engine.send_replace(engine.into());
@@ -204,8 +222,13 @@ impl Service {
 
     /// A load or refresh under way is given up. The next start does it again.
     pub fn stop(&self) -> Result<()> {
+        ensure!(
+            !self.failed.is_cancelled(),
+            "a change of definitions failed part of the way; start the server again"
+        );
         self.engine().winding_down.cancel();
         self.wind_down(&mut lock(&self.running))
+            .context("the last flush failed; the events stay in the log for the next start")
     }
 }
 

@@ -23,6 +23,8 @@ pub(crate) struct State {
     /// Read before any file is looked for, so that what was written by then is found.
     pub now: Instant,
     pub pause: Option<String>,
+    /// When each table's sources were last known to be read. A server's files lag until it has looked.
+    pub read_through: Vec<Option<Instant>>,
 }
 
 /// Where one Delta table is in a [`State`].
@@ -37,6 +39,11 @@ pub(crate) enum Place {
 }
 
 impl State {
+    /// The time that a table's `wait` counts back from.
+    pub fn complete_at(&self, table: usize) -> Instant {
+        self.read_through[table].unwrap_or(BEGINNING).min(self.now)
+    }
+
     pub fn at(&self, place: Place) -> &Pinned {
         match place {
             Place::Table { at, part } => self.tables[at].parts().nth(part).expect("a part of it"),
@@ -61,6 +68,14 @@ impl Engine {
     /// Views are pinned before their inputs, so none is seen ahead of those.
     pub(crate) fn state(&self) -> Result<State> {
         let Reading { now, pause } = self.timekeeper.read();
+        let read_at = |(at, table): (usize, &Table)| match &self.writer {
+            Some(writer) if self.serving.is_some() && !table.files.is_empty() => {
+                writer.tables[at].files_read_at()
+            }
+            _ => Some(now),
+        };
+        let read_through =
+            self.project.definitions.tables.iter().enumerate().map(read_at).collect();
         let (tables, derived) = match &self.writer {
             Some(writer) => writer.pin(),
             None => {
@@ -69,7 +84,7 @@ impl Engine {
                 (self.read_tables()?, derived)
             }
         };
-        Ok(State { tables, derived, now, pause })
+        Ok(State { tables, derived, now, pause, read_through })
     }
 
     /// With the events that a server has acknowledged and not flushed, even if it was killed.
@@ -145,7 +160,7 @@ impl Engine {
             let (wait, now, is_current) = match place {
                 Place::Table { at, .. } => (
                     self.project.definitions.tables[at].wait,
-                    self.read_through(at, state),
+                    state.complete_at(at),
                     is_current(at),
                 ),
                 Place::Derived(at) if at < self.views.len() => return None,
@@ -154,15 +169,6 @@ impl Engine {
             Some((name, Standing::of_table(pinned.clone(), wait, now, is_current)))
         };
         self.relations(state).filter(|(name, ..)| wanted(name)).filter_map(standing).collect()
-    }
-
-    /// When a table's sources were last known to be read. A server's files lag until it has looked.
-    pub(crate) fn read_through(&self, at: usize, state: &State) -> Instant {
-        let has_files = !self.project.definitions.tables[at].files.is_empty();
-        match self.writer.as_ref().filter(|_| has_files && self.serving.is_some()) {
-            Some(writer) => writer.tables[at].files_read_at().unwrap_or(BEGINNING).min(state.now),
-            None => state.now,
-        }
     }
 
     /// What a `run` would do if it began now and found no new files. `wanted` must hold for the

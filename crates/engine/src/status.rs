@@ -107,7 +107,7 @@ impl Engine {
             state.pause.iter().cloned().chain(self.flush_troubles()).collect();
         notes.extend(self.writer.iter().flat_map(|it| it.troubles.describe(Job::Housekeeping)));
         for (name, place, stored) in self.relations(&state) {
-            let floor = self.wanted_floor(place, &stored.snapshot, state.now);
+            let floor = self.wanted_floor(&name, place, &stored.snapshot, state.now);
             let view = floor.and_then(|floor| self.view_needing(&name, floor, &forecast));
             notes.extend(view.map(|view| {
                 format!("the expiry of {name} waits until {view} has published those rows")
@@ -135,7 +135,7 @@ impl Engine {
         // Only a server knows when it last found nothing unread.
         let is_known =
             table.time_column().is_some() && (held_back_by.is_none() || self.serving.is_some());
-        let through = self.read_through(at, state).saturating_sub(table.wait);
+        let through = state.complete_at(at).saturating_sub(table.wait);
         Ok(RelationStatus {
             rejected: Some(stored.rejected.rows()),
             complete_through: (is_known && is_finite(through)).then_some(Time(through)),

@@ -15,6 +15,7 @@ use penstock_store::{Held, Pinned, Snapshot, WriterLock};
 use penstock_timeline::Instant;
 
 use crate::history::History;
+use crate::pacing::Pacing;
 use crate::state::Place;
 use crate::troubles::Troubles;
 use crate::{Engine, Metrics};
@@ -40,9 +41,9 @@ pub(crate) struct Writer {
     derived: Vec<(Committer, Mutex<Arc<Snapshot>>)>,
     pub budget: Arc<Budget>,
     pub troubles: Troubles,
-    /// Held during a pass. In elapsed time, as is the next.
-    pub next_restatement: Mutex<i64>,
+    pub pacing: Pacing,
     /// Held during housekeeping, so that vacuum never meets the unfinished files of a compaction.
+    /// In elapsed time.
     pub next_vacuum: Mutex<i64>,
     is_retired: AtomicBool,
 }
@@ -103,7 +104,7 @@ impl Writer {
             custody,
             budget,
             troubles: Troubles::new(engine.session.lake.clock.clone()),
-            next_restatement: Mutex::new(i64::MIN),
+            pacing: Pacing::default(),
             next_vacuum: Mutex::new(i64::MIN),
             is_retired: false.into(),
         })
@@ -114,6 +115,15 @@ impl Writer {
             self.derived.iter().rev().map(|(_, current)| lock(current).clone().into()).collect();
         derived.reverse();
         (self.tables.iter().map(|table| table.intake.pin()).collect(), derived)
+    }
+
+    pub fn latest(&self, place: Place) -> Arc<Snapshot> {
+        match place {
+            Place::Table { at, part } => {
+                self.tables[at].intake.stored().snapshots().nth(part).expect("a part of it").clone()
+            }
+            Place::Derived(at) => lock(&self.derived[at].1).clone(),
+        }
     }
 
     fn take<'a>(&self, committer: &'a Committer) -> Result<MutexGuard<'a, bool>> {

@@ -43,6 +43,7 @@ impl Loader<'_> {
             commit.ledger.keys.push(KeyFile { name, numbers });
         }
         stored.appended = stored.appended.commit(commit)?;
+        intake.confirm();
         self.complete(stored)
     }
 

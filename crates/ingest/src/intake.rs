@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use futures::channel::oneshot;
 use penstock_store::threads::lock;
-use penstock_timeline::{END, Instant};
+use penstock_timeline::Instant;
 use penstock_wal::{Disk, GroupCommit, Log, Segments};
 
 pub use budget::Budget;
@@ -150,17 +150,21 @@ impl Intake {
 
     /// Deletes the part of the log that is in the lake.
     pub fn trim(&self) -> Result<()> {
-        let flushed = lock(&self.shared.contents).flushed();
+        let flushed = lock(&self.shared.contents).confirmed;
         Ok(self.shared.log.trim(flushed)?)
     }
 
-    /// From now on rejects events before `floor`, unless such an event awaits its flush.
-    pub fn raise_floor(&self, floor: Instant) -> bool {
+    /// From now on, rejects events before `floor`. Returns the earliest time of those that were
+    /// taken before, and are not flushed yet.
+    pub fn raise_floor(&self, floor: Instant) -> Instant {
         let mut contents = lock(&self.shared.contents);
-        let waiting = contents.pin().appended.tail.iter().map(|chunk| chunk.earliest()).min();
-        let is_clear = floor <= waiting.unwrap_or(END).min(contents.earliest_being_logged);
-        contents.floor = contents.floor.max(is_clear.then_some(floor));
-        is_clear
+        contents.floor = contents.floor.max(Some(floor));
+        let tail = contents.pin().appended.tail;
+        tail.iter().map(|chunk| chunk.earliest()).fold(contents.earliest_being_logged, Instant::min)
+    }
+
+    pub(crate) fn confirm(&self) {
+        lock(&self.shared.contents).confirm();
     }
 
     pub(crate) fn seal(&self, now: Instant) -> Option<Sealed> {

@@ -41,7 +41,7 @@ pub(crate) fn complete_pair(table: &Snapshot, rejected: &mut Arc<Snapshot>) -> R
         }
         _ if is_ours => return Ok(()),
         // Either table is new. Rejects left from an earlier table of this name go with it.
-        _ => commit.remove = rejected.files.clone(),
+        _ => (commit.remove, commit.ledger.flushed) = (rejected.files.clone(), Default::default()),
     }
     commit.changed = rejected.extent(commit.add.iter().chain(&commit.remove));
     commit.ledger.consumed.extend(table.position().map(|position| (TABLE.into(), position)));

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use penstock_engine::{Access, Engine, Host};
+use penstock_engine::{Access, Caller, Engine, Host};
 use penstock_project::SETTINGS_FILE;
 
 use arguments::{Arguments, Command};
@@ -29,7 +29,9 @@ use shell::Backend;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    match execute(Arguments::parse()) {
+    let arguments = Arguments::parse();
+    let thread = Caller::thread().spawn(|| execute(arguments)).expect("room for a thread");
+    match thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         // The reader of our output, such as `head`, has seen enough.

@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use penstock_engine::{Host, Service};
+use anyhow::Result;
+use penstock_engine::{Host, Service, Stop};
 use penstock_project::Project;
 use penstock_server::Door;
 use tracing::Level;
@@ -33,11 +33,11 @@ pub fn run<T>(
     tracing::info!(url = server.url, "listening");
     let companion = beside(&server.url)?;
 
-    next_signal();
+    next_signal(&service.failed);
     tracing::info!("stopping");
     // Every acknowledged event is in the log, so a second signal can end the process at once.
     std::thread::spawn(move || {
-        next_signal();
+        next_signal(&Stop::new());
         std::process::exit(1);
     });
     drop(companion);
@@ -46,7 +46,7 @@ pub fn run<T>(
     drop((watch, socket));
     // Its runtime still serves the wait for a second signal.
     std::mem::forget(server);
-    stopped.context("the last flush failed; the events stay in the log for the next start")?;
+    stopped?;
     tracing::info!("stopped");
     Ok(())
 }

@@ -1,6 +1,8 @@
-//! Functions that replace DataFusion's where those ignore the time zone or let integers wrap.
+//! Functions that replace DataFusion's where those ignore the time zone, let integers wrap or take
+//! memory without bound.
 
 mod arithmetic;
+mod bounded;
 mod buckets;
 mod conversion;
 mod series;
@@ -24,6 +26,9 @@ pub use shifting::Shifting;
 pub(crate) fn register(registry: &mut SessionState, zone: Zone) -> Result<()> {
     for name in ["date_trunc", "date_bin"] {
         registry.register_udf(buckets::Bucketing::replacing(registry.udf(name)?, zone))?;
+    }
+    for name in bounded::NAMES {
+        registry.register_udf(bounded::Bounded::replacing(registry.udf(name)?))?;
     }
     registry.register_udaf(sum::CheckedSum::replacing(registry.udaf("sum")?))?;
     for name in ["generate_series", "range"] {

@@ -22,17 +22,16 @@ use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_plan::{PhysicalExpr, execute_stream};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::{self, Spanned, Statement};
-use datafusion::sql::sqlparser::parser::Parser;
 use futures::StreamExt;
 use penstock_ingest::{Batches, Sorter};
-use penstock_project::{Diagnostic, Name, Site, SourceFile, SqlDialect, normalize, relations_read};
+use penstock_project::{Diagnostic, Name, Site, normalize, relations_read};
 use penstock_store::{Lake, Snapshot};
 use tokio::runtime::Handle;
 
 use crate::provider::LAKE_URL;
 use crate::syntax::{self, literals, wildcards};
 use crate::types::{self, Types};
-use crate::{Catalog, StoredTable, conform, errors, functions, rewrite};
+use crate::{Catalog, StoredTable, conform, errors, functions, pushdown, rewrite};
 
 const CATALOG: &str = "penstock";
 
@@ -63,10 +62,6 @@ pub struct Rows {
     stop: Stop,
 }
 
-pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
-    Parser::parse_sql(&SqlDialect, &file.text).map_err(|error| Diagnostic::syntax(file, error))
-}
-
 impl Session {
     pub fn new(lake: &Lake, memory_bytes: usize, threads: usize) -> Result<Self> {
         let mut config = SessionConfig::new()
@@ -87,6 +82,7 @@ impl Session {
             .with_default_features()
             .with_type_planner(Arc::new(Types(lake.zone)))
             .with_analyzer_rules(rewrite::analyzer_rules(lake.zone))
+            .with_physical_optimizer_rules(pushdown::physical_rules())
             .build();
         functions::register(&mut state, lake.zone)?;
         Ok(Session { state: Arc::new(state), stop: Stop::new(), lake: lake.clone(), threads })
@@ -117,7 +113,7 @@ impl Session {
         site: &Site,
     ) -> Result<LogicalPlan, Diagnostic> {
         let read_only = || {
-            site.error("this statement would change something, and a query only reads")
+            site.error("only a query is allowed here, and a query only reads")
                 .help("define tables and views in the project's .sql files, and add rows with `penstock load`")
         };
         let is_query = matches!(statement, Statement::Query(_));

@@ -1,4 +1,4 @@
-//! Changes to a statement before DataFusion plans it.
+//! Parses a statement, and changes it before DataFusion plans it.
 
 pub(crate) mod literals;
 pub(crate) mod parameters;
@@ -6,12 +6,39 @@ mod using;
 pub(crate) mod wildcards;
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{
     Expr, Select, SelectItem, Spanned, Statement, TableFactor, VisitMut, VisitorMut,
     visit_expressions,
 };
-use penstock_project::{Diagnostic, Site};
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use penstock_project::{Diagnostic, Site, SourceFile, SqlDialect};
+
+/// A chain of operators is a tree as deep as it is long, which the parser's own limit misses.
+const MAX_WORDS_AND_OPERATORS: usize = 10_000;
+
+pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
+    use Token::{Comma, LParen, Number, RParen, SingleQuotedString, Whitespace};
+    let tokens = Tokenizer::new(&SqlDialect, &file.text).tokenize_with_location();
+    let tokens = tokens.map_err(|error| Diagnostic::syntax(file, error.into()))?;
+    for statement in tokens.split(|it| it.token == Token::SemiColon) {
+        let is_flat = |token: &Token| {
+            matches!(
+                token,
+                Whitespace(_) | Comma | LParen | RParen | Number(..) | SingleQuotedString(_)
+            )
+        };
+        if statement.iter().filter(|it| !is_flat(&it.token)).count() > MAX_WORDS_AND_OPERATORS {
+            let message =
+                format!("the statement has over {MAX_WORDS_AND_OPERATORS} words and operators");
+            return Err(Diagnostic::new(message).help("the values of an IN list do not count"));
+        }
+    }
+    let mut parser = Parser::new(&SqlDialect).with_tokens_with_locations(tokens);
+    parser.parse_statements().map_err(|error| Diagnostic::syntax(file, error))
+}
 
 /// Rewrites or refuses what DataFusion would accept and then get wrong.
 pub(crate) fn repair(statement: &mut Statement, site: &Site) -> Result<(), Diagnostic> {

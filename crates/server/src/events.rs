@@ -14,6 +14,7 @@ use penstock_project::Format;
 use crate::failure::{Code, Failure};
 use crate::{Shared, body};
 
+pub(crate) const MAX_AWAITING_COMMIT: usize = 256;
 const MAX_BODY_BYTES: usize = 64 << 20;
 const MAX_NAME_BYTES: usize = 1024;
 /// Leaves room to add a body's length.
@@ -38,7 +39,7 @@ pub(crate) async fn receive(
                 ));
             }
         };
-    let (body, _share) = body::read(body, MAX_BODY_BYTES, &shared.bodies).await?;
+    let (body, share) = body::read(body, MAX_BODY_BYTES, &shared.bodies).await?;
     let request = Request { body, format, identity };
     if is_compressed && !request.is_compressed() {
         return Err(Failure::new(
@@ -46,9 +47,9 @@ pub(crate) async fn receive(
             "the body is not compressed as its Content-Encoding says",
         ));
     }
-    let mut engine = shared.service.engine();
+    let (mut engine, share) = (shared.service.engine(), Arc::new(share));
     loop {
-        match ingest(&engine, &table, request.clone()).await? {
+        match ingest(&shared, &engine, &table, (request.clone(), share.clone())).await? {
             Ok(receipt) => return Ok(Json(receipt)),
             Err(Refusal::Closed) => engine = shared.service.engine_after(&engine).await,
             Err(refusal) => return Err(explain(refusal, &engine)),
@@ -56,18 +57,29 @@ pub(crate) async fn receive(
     }
 }
 
+/// The request's share of memory goes with it, as the work goes on if its sender gives up.
 async fn ingest(
+    shared: &Shared,
     engine: &Arc<Engine>,
     table: &str,
-    request: Request,
+    (request, share): (Request, impl Send + 'static),
 ) -> Result<Result<Receipt, Refusal>, Failure> {
     let cost = engine.cost(table, &request);
     if cost == Cost::Slight {
         return Ok(engine.ingest(table, request).await);
     }
+    let slot =
+        (cost == Cost::Commit).then(|| shared.commits.clone().try_acquire_owned()).transpose();
+    let slot = slot.map_err(|_| {
+        Failure::new(Code::MemoryFull, "too many requests are waiting for keyed tables")
+    })?;
     let (engine, table, (done, outcome)) =
         (engine.clone(), table.to_owned(), tokio::sync::oneshot::channel());
-    let work = move || drop(done.send(block_on(engine.ingest(&table, request))));
+    let work = move || {
+        let receipt = block_on(engine.ingest(&table, request));
+        drop((share, slot));
+        let _ = done.send(receipt);
+    };
     match cost {
         Cost::Commit => drop(Caller::thread().spawn(work).map_err(Failure::internal)?),
         _ => drop(tokio::task::spawn_blocking(work)),

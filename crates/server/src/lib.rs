@@ -52,6 +52,7 @@ struct Shared {
     /// In bytes.
     bodies: Arc<Semaphore>,
     queries: Arc<Semaphore>,
+    commits: Arc<Semaphore>,
 }
 
 impl Door {
@@ -74,9 +75,10 @@ impl Door {
             .max_blocking_threads(2 * threads + 2)
             .enable_all()
             .build()?;
-        let [bodies, queries] =
-            [body::MAX_BYTES_IN_TRANSIT, sql::MAX_RUNNING].map(|it| Arc::new(Semaphore::new(it)));
-        let shared = Arc::new(Shared { service, guard: self.guard, bodies, queries });
+        let [bodies, queries, commits] =
+            [body::MAX_BYTES_IN_TRANSIT, sql::MAX_RUNNING, events::MAX_AWAITING_COMMIT]
+                .map(|it| Arc::new(Semaphore::new(it)));
+        let shared = Arc::new(Shared { service, guard: self.guard, bodies, queries, commits });
         let (url, stopping) = (self.listener.url()?, CancellationToken::new());
         let accepting = {
             let _context = runtime.enter();
@@ -87,15 +89,16 @@ impl Door {
 }
 
 impl Server {
-    /// Blocks until SIGTERM or SIGINT, which are caught from this call on.
-    pub fn signals(&self) -> Result<impl FnMut() + Send + use<>> {
+    /// Catches SIGTERM and SIGINT from now on. The result blocks until one comes, or its argument is
+    /// cancelled.
+    pub fn signals(&self) -> Result<impl FnMut(&CancellationToken) + Send + use<>> {
         use tokio::signal::unix::{SignalKind, signal};
         let (runtime, _context) = (self.runtime.handle().clone(), self.runtime.enter());
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        Ok(move || {
+        Ok(move |other: &CancellationToken| {
             runtime.block_on(async {
-                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = other.cancelled() => {} }
             })
         })
     }

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use penstock_timeline::{Instant, MILLISECOND};
 
-use crate::delta::log::DeltaLog;
+use crate::delta::log::{DeltaLog, Entry};
 use crate::delta::{Action, LEDGER_APPLICATION};
 use crate::ledger::files::{name_of, version_of};
 use crate::{DataFile, Error, Lake, Ledger, Result, Snapshot, local};
@@ -33,23 +33,23 @@ impl Snapshot {
             .filter(|first| *first > 0)
             .and_then(|first| listing.checkpoints.range(first - 1..).next().copied());
 
-        let (mut needed, mut ledgers, mut oldest) = (HashSet::new(), HashMap::new(), 0);
-        let mut is_past = true;
-        for entry in log.read(lake, base, latest).await? {
-            for action in entry.actions {
+        let entries = log.read(lake, base, latest).await?;
+        // By the last such commit, as an earlier one may bear the time of a wrong clock.
+        let is_past = |action: &Action| matches!(action, Action::CommitInfo(it) if it["timestamp"].as_i64() <= Some(horizon_millis));
+        let oldest = entries.iter().rfind(|entry| entry.actions.iter().any(is_past));
+        let oldest = oldest.map(|entry| entry.version).or(base).unwrap_or(0);
+        let (mut needed, mut ledgers) = (HashSet::new(), HashMap::new());
+        for Entry { version, actions, .. } in entries {
+            for action in actions {
                 match action {
-                    Action::CommitInfo(info) => {
-                        is_past &= info["timestamp"].as_i64().is_some_and(|it| it <= horizon_millis)
-                    }
                     Action::Txn(txn) if txn.app_id == LEDGER_APPLICATION => {
-                        ledgers.insert(entry.version, txn.version);
+                        ledgers.insert(version, txn.version);
                     }
                     Action::Add(add) => drop(needed.insert(add.path)),
-                    Action::Remove(remove) if is_past => drop(needed.remove(&remove.path)),
+                    Action::Remove(remove) if version <= oldest => _ = needed.remove(&remove.path),
                     _ => {}
                 }
             }
-            oldest = if is_past { entry.version } else { oldest };
         }
         for held in lake.held().iter().filter(|held| held.folder == self.folder) {
             needed.extend(held.files.iter().map(|file| file.name.clone()));

@@ -54,6 +54,15 @@ impl Materialized {
         self.scans.iter().all(|scan| scan.map.is_unknown())
     }
 
+    /// The intervals that need input which has `expired`.
+    pub fn frozen(&self, expired: impl Fn(&Name) -> RangeSet) -> RangeSet {
+        // A view that needs all earlier input cannot stand over a retention, so it is newer than
+        // that expiry, and is of the rows that are left.
+        let scans = self.scans.iter().filter(|scan| scan.map.earliest.is_some());
+        scans
+            .fold(RangeSet::default(), |all, it| all.union(&self.affected(it, &expired(&it.input))))
+    }
+
     /// The intervals that a change in `ranges` of a scan's input can alter.
     pub fn affected(&self, scan: &Scan, ranges: &RangeSet) -> RangeSet {
         ranges.map(|range| {

@@ -14,7 +14,7 @@ use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    Expr, LogicalPlan, LogicalPlanBuilder, TableScan, cast, ident, lit,
+    Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableScan, ident, lit,
 };
 use penstock_project::Name;
 use penstock_query::{Session, StoredTable};
@@ -95,8 +95,11 @@ impl<'a> Live<'a> {
         for range in computed.iter() {
             let select = self.select(view, range)?;
             let as_stored = schema.fields().iter().map(|field| {
-                cast(ident(field.name()), field.data_type().clone()).alias(field.name())
+                Ok(ident(field.name())
+                    .cast_to(field.data_type(), select.schema())?
+                    .alias(field.name()))
             });
+            let as_stored = as_stored.collect::<Result<Vec<_>>>()?;
             rows = rows.union(LogicalPlanBuilder::from(select).project(as_stored)?.build()?)?;
         }
 

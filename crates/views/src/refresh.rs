@@ -2,6 +2,7 @@
 
 mod compute;
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use crate::{Materialized, Schedule, Standings};
 use compute::Computation;
 
 /// Of Parquet input. A long backfill commits as it goes, so that a crash loses little of it.
-const COMMIT_BYTES: u64 = 1 << 30;
+const COMMIT_BYTES: u64 = 512 << 20;
 
 #[derive(Debug, Default)]
 pub struct RefreshReport {
@@ -28,6 +29,8 @@ pub struct RefreshReport {
     pub restated: RangeSet,
     pub failed: RangeSet,
     pub error: Option<String>,
+    /// Unlike other failures of a query, this may pass with no change in the inputs.
+    pub lacked_memory: bool,
     /// The inputs whose changes the restatements are for.
     pub causes: BTreeSet<String>,
 }
@@ -40,6 +43,7 @@ pub fn refresh(
     snapshot: &mut Arc<Snapshot>,
     schedule: &mut Schedule,
     inputs: &Standings,
+    most_commits: usize,
     progress: &dyn Progress,
 ) -> Result<RefreshReport> {
     let has_changed = |scan: &&crate::Scan| {
@@ -50,15 +54,21 @@ pub fn refresh(
     };
     let causes = view.scans.iter().filter(has_changed).map(|scan| scan.input.to_string());
     let mut report = RefreshReport { causes: causes.collect(), ..RefreshReport::default() };
-    let slices = slices::cut(view, &schedule.due, inputs);
+    let mut slices = slices::cut(view, &schedule.due, inputs);
+    if slices.iter().map(|slice| slice.bytes).sum::<u64>() > COMMIT_BYTES {
+        // What has just closed goes before restatements and older work.
+        slices.sort_by_key(|it| (schedule.state.published.covers(it.range), Reverse(it.range)));
+    }
     progress
         .start(&format!("refreshing {}", view.name), slices.iter().map(|slice| slice.bytes).sum());
     let mut groups = group(slices, if schedule.is_rebuild { u64::MAX } else { COMMIT_BYTES });
-    let is_redescribed = !schedule.is_rebuild && snapshot.spec != view.spec;
+    groups.truncate(most_commits);
+    let is_redescribed =
+        !schedule.is_rebuild && !schedule.is_overtaken && snapshot.spec != view.spec;
     if groups.is_empty() && is_redescribed {
         groups.push(Vec::new());
     }
-    let untried = schedule.resting.subtract(&schedule.due);
+    let mut untried = schedule.resting.clone();
     for slices in groups {
         let rest = TableWriter::new(snapshot, &view.spec);
         let computation = Computation {
@@ -73,6 +83,7 @@ pub fn refresh(
         let outcome = computation.run(slices)?;
         report.failed = report.failed.union(&outcome.failed);
         report.error = report.error.or(outcome.error);
+        report.lacked_memory |= outcome.lacked_memory;
         if report.error.is_some() && schedule.is_rebuild {
             snapshot.discard(&outcome.files);
             break;
@@ -101,6 +112,7 @@ pub fn refresh(
             report.published.union(&outcome.done.subtract(&state.published).intersect(&with_rows));
         (state.published, state.current) =
             (state.published.union(&outcome.done), state.current.union(&outcome.done));
+        untried = untried.subtract(&outcome.done);
         state.failed = report.failed.union(&untried);
         state.error = report.error.clone().or(state.error.filter(|_| !untried.is_empty()));
         commit.ledger.view = Some(state.clone());

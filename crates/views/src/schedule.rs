@@ -50,6 +50,8 @@ impl Standing {
 pub struct Schedule {
     /// Stored rows are of another definition, and all go in one commit.
     pub is_rebuild: bool,
+    /// Another pass has refreshed it from later inputs than these.
+    pub is_overtaken: bool,
     /// The stored state, less what the inputs' changes have made stale.
     pub state: ViewState,
     pub open: RangeSet,
@@ -80,11 +82,7 @@ impl Schedule {
             let consumed = snapshot.ledger.consumed.get(&scan.input.to_string());
             Some(input.pinned.snapshot.changed_since(consumed).union(&input.pending))
         });
-        // A view that needs all earlier input cannot stand over a retention, so it is newer than
-        // that expiry, and is of the rows that are left.
-        let frozen = reach(&|scan, input| {
-            scan.map.earliest.as_ref().map(|_| input.pinned.snapshot.expired())
-        });
+        let frozen = view.frozen(|input| inputs[input].pinned.snapshot.expired());
         state.frozen = state.frozen.union(&frozen);
         let settled = state.frozen.union(&snapshot.expired());
         state.current = state.current.subtract(&stale).union(&settled);
@@ -104,7 +102,14 @@ impl Schedule {
             true => reach(&|scan, input| scan.map.is_bounded().then(|| input.occupied.clone())),
             false => RangeSet::all(),
         };
-        Schedule { is_rebuild, state, open, blocked, due, settled, resting, occupied }
+        let is_overtaken = view.scans.iter().any(|scan| {
+            let (input, consumed) =
+                (&inputs[&scan.input].pinned.snapshot, &snapshot.ledger.consumed);
+            consumed
+                .get(&scan.input.to_string())
+                .is_some_and(|it| it.table_id == input.id && Some(it.version) > input.version)
+        });
+        Schedule { is_rebuild, is_overtaken, state, open, blocked, due, settled, resting, occupied }
     }
 
     /// The end of what has been published without a gap. A restatement does not move it back.

@@ -53,6 +53,10 @@ impl Segments {
         Ok(Segments { folder: folder.into(), contents })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.contents.is_empty()
+    }
+
     /// The records after `flushed`. A torn last one was never acknowledged, and is left out.
     pub fn records(&self, flushed: Sequence) -> Result<Vec<Record>, Error> {
         let (framing, mut records) = (framing_of(&self.folder), Vec::new());

@@ -44,7 +44,9 @@ impl Shared {
         drop(contents);
         let outcome = self.store(admitted.iter_mut().map(|(submission, _)| &mut submission.batch));
         lock(&self.contents).earliest_being_logged = END;
-        for (Submission { reply, .. }, receipt) in admitted {
+        for (Submission { batch, reply }, receipt) in admitted {
+            // Its memory is the tail's now, and must not count twice against the next request.
+            drop(batch);
             outcome.iter().for_each(|()| (self.observer)(&receipt));
             let _ = reply.send(outcome.clone().map(|()| receipt));
         }

@@ -33,6 +33,9 @@ pub(super) struct Contents {
     pub earliest_being_logged: Instant,
     /// The last record that a flush has taken, and when. No chunk may straddle it.
     sealed: (Sequence, i64),
+    /// The last record that this process has seen a commit succeed for. A commit that it has only
+    /// found may not be synced, so the log is not trimmed for that.
+    pub confirmed: Sequence,
     waiting_since: Option<i64>,
 }
 
@@ -100,12 +103,14 @@ impl Contents {
             floor: ledger.floor,
             earliest_being_logged: END,
             sealed: (0, 0),
+            confirmed: 0,
             waiting_since: None,
             stored,
         }
     }
 
     pub fn replay(mut self, segments: &Segments) -> Result<Self> {
+        self.waiting_since = (!segments.is_empty()).then(|| self.elapsed());
         for record in segments.records(self.flushed())? {
             let mut bytes = &record.payload[..];
             while !bytes.is_empty() {
@@ -122,7 +127,7 @@ impl Contents {
     }
 
     /// A flush commits the rejects first, so the table's own position holds for both.
-    pub fn flushed(&self) -> Sequence {
+    fn flushed(&self) -> Sequence {
         self.stored.appended.ledger.flushed_of(&self.log_id)
     }
 
@@ -151,7 +156,6 @@ impl Contents {
     }
 
     pub fn publish(&mut self, stored: Stored) {
-        let before = self.flushed();
         for (tail, table) in
             [(&mut self.rows, &stored.appended), (&mut self.rejects, &stored.rejected)]
         {
@@ -159,9 +163,12 @@ impl Contents {
             tail.0.retain(|(sequence, _)| *sequence > flushed);
         }
         self.stored = stored;
-        if self.flushed() > before {
-            self.waiting_since = (self.flushed() < self.last).then_some(self.sealed.1);
-        }
+    }
+
+    /// The flush that was sealed last has been committed.
+    pub fn confirm(&mut self) {
+        self.confirmed = self.sealed.0;
+        self.waiting_since = (self.confirmed < self.last).then_some(self.sealed.1);
     }
 
     pub fn pin(&self) -> PinnedTable {

@@ -3,16 +3,12 @@
 
 use std::process::Stdio;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use async_trait::async_trait;
-use futures::stream::BoxStream;
-use object_store::path::Path;
-use object_store::*;
 use penstock_engine::Access;
 use rand::prelude::*;
 
+use crate::faults::{Fault, Steps};
 use crate::project::{Project, rows};
 
 const DEFINITIONS: &str = "
@@ -21,80 +17,6 @@ const DEFINITIONS: &str = "
     CREATE MATERIALIZED VIEW hourly AS
     SELECT date_trunc('hour', ts) AS hour, name, sum(n) AS n FROM events JOIN names USING (k) GROUP BY 1, 2;
     CREATE MATERIALIZED VIEW daily AS SELECT date_trunc('day', hour) AS day, sum(n) AS n FROM hourly GROUP BY 1;";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Fault {
-    /// The write and all after it are lost, as in a crash.
-    Crash,
-    /// The write is lost, and later ones work.
-    Refused,
-    /// The write lands, but its answer is lost.
-    Unanswered,
-}
-
-#[derive(Debug)]
-struct FaultyStorage {
-    inner: Arc<dyn ObjectStore>,
-    writes: Arc<AtomicUsize>,
-    failing: (usize, Fault),
-}
-
-impl std::fmt::Display for FaultyStorage {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.inner.fmt(out)
-    }
-}
-
-#[async_trait]
-impl ObjectStore for FaultyStorage {
-    async fn put_opts(
-        &self,
-        path: &Path,
-        payload: PutPayload,
-        options: PutOptions,
-    ) -> Result<PutResult> {
-        let (number, (failing, fault)) = (self.writes.fetch_add(1, Ordering::SeqCst), self.failing);
-        let fails = number == failing || number > failing && fault == Fault::Crash;
-        if !fails || fault == Fault::Unanswered {
-            let result = self.inner.put_opts(path, payload, options).await;
-            if !fails {
-                return result;
-            }
-        }
-        Err(Error::Generic { store: "test", source: "injected failure".into() })
-    }
-
-    async fn put_multipart_opts(
-        &self,
-        path: &Path,
-        options: PutMultipartOptions,
-    ) -> Result<Box<dyn MultipartUpload>> {
-        self.inner.put_multipart_opts(path, options).await
-    }
-
-    async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        self.inner.get_opts(path, options).await
-    }
-
-    fn delete_stream(
-        &self,
-        paths: BoxStream<'static, Result<Path>>,
-    ) -> BoxStream<'static, Result<Path>> {
-        self.inner.delete_stream(paths)
-    }
-
-    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.inner.list(prefix)
-    }
-
-    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.inner.list_with_delimiter(prefix).await
-    }
-
-    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
-        self.inner.copy_opts(from, to, options).await
-    }
-}
 
 const QUERIES: [&str; 7] = [
     "SELECT n FROM events ORDER BY n",
@@ -148,18 +70,12 @@ fn fail_every_write(fault: Fault) {
                 project.run().unwrap();
                 write_inputs(&project, 2);
             }
-            let (sound, writes) = (project.host.clone(), Arc::new(AtomicUsize::new(0)));
-            let counter = writes.clone();
-            project.host.storage = Arc::new(move |inner| {
-                Arc::new(FaultyStorage {
-                    inner,
-                    writes: counter.clone(),
-                    failing: (failing, fault),
-                })
-            });
+            let (sound, steps) = (project.host.clone(), Steps::failing(failing, fault));
+            let counted = steps.clone();
+            project.host.storage = Arc::new(move |inner| counted.over(inner));
             let outcome = project.run();
             project.host = sound;
-            if writes.load(Ordering::SeqCst) <= failing {
+            if !steps.has_failed() {
                 assert!(
                     outcome.is_ok() && failing > 15,
                     "round {round} made only {failing} writes"

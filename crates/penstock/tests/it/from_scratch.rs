@@ -1,155 +1,23 @@
 //! Random views, arrival orders, late events and time zones. After every run, each closed interval
 //! equals the view's SELECT from scratch.
 
-use penstock_engine::{Access, Engine, Reach};
-use penstock_timeline::{DAY, HOUR, Instant, MINUTE};
+use penstock_engine::{Access, Reach};
+use penstock_timeline::{DAY, HOUR};
 use rand::prelude::*;
 
-use crate::project::{Project, instant, iso, rows};
-
-/// Each zone starts a day before a clock change or a month's end.
-const SETTINGS: [(&str, &str); 6] = [
-    ("UTC", "2024-02-28T00:00:00Z"),
-    ("America/New_York", "2024-03-09T00:00:00Z"),
-    ("America/New_York", "2024-11-02T00:00:00Z"),
-    ("Asia/Kolkata", "2024-01-30T12:00:00Z"),
-    ("Australia/Lord_Howe", "2024-04-05T12:00:00Z"),
-    ("Asia/Kathmandu", "2024-03-30T00:00:00Z"),
-];
-
-const TABLES: &str = "
-    CREATE TABLE a (t TIMESTAMP, k BIGINT, v BIGINT) WITH (time = 't', files = 'data/a*.jsonl');
-    CREATE TABLE b (t TIMESTAMP, k BIGINT, v BIGINT) WITH (time = 't', files = 'data/b*.jsonl', wait = '2 hours');
-    CREATE TABLE d (k BIGINT PRIMARY KEY, v BIGINT) WITH (files = 'data/d.csv', on_change = 'replace');";
-
-/// Queries with the columns `t`, `k` and `v`, over `$1` and `$2`, which have them too.
-const SHAPES: [&str; 28] = [
-    "SELECT $BUCKET AS t, k, sum(v) AS v FROM $1 GROUP BY 1, 2",
-    "SELECT $BUCKET AS t, k % 2 AS k, count(*) AS v FROM $1 GROUP BY 1, 2 HAVING count(*) < 9",
-    "SELECT t $SIGN $SHIFT AS t, k, v FROM $1 WHERE v % 3 <> 0",
-    "SELECT t, k, v FROM $1 UNION ALL SELECT t - $SHIFT, k, v FROM $2",
-    "SELECT $BUCKET AS t, k, 1 AS v FROM $1 UNION SELECT $BUCKET, k, 1 FROM $2",
-    "SELECT $BUCKET AS t, k, 1 AS v FROM $1 EXCEPT SELECT $BUCKET, k, 1 FROM $2",
-    "SELECT x.t, x.k, y.v FROM $1 x $JOIN $2 y ON x.k = y.k AND y.t BETWEEN x.t AND x.t + $SHIFT",
-    "SELECT y.t, x.k, x.v FROM $1 x $JOIN $2 y ON x.k = y.k AND y.t > x.t - $SHIFT AND y.t <= x.t",
-    "SELECT x.t, y.k, y.v FROM $1 x, $2 y WHERE x.k = y.k AND x.t < y.t + $SHIFT AND y.t - $SHIFT < x.t",
-    "SELECT x.t, x.k, count(y.v) AS v FROM $1 x LEFT JOIN $2 y ON x.k = y.k AND y.t <= x.t GROUP BY 1, 2",
-    "SELECT x.t, x.k, count(y.v) AS v FROM $1 x LEFT JOIN $2 y ON x.k = y.k AND y.t > x.t GROUP BY 1, 2",
-    "SELECT x.t, x.k, y.v FROM $1 x $JOIN $2 y ON x.k = y.k AND date_trunc('day', x.t) = date_trunc('day', y.t)",
-    "SELECT x.t, x.k, d.v FROM $1 x LEFT JOIN d ON d.k = x.k",
-    "WITH x AS (SELECT $BUCKET AS t, count(*) AS n FROM $1 GROUP BY 1),
-          y AS (SELECT $BUCKET AS t, sum(v) AS v FROM $2 GROUP BY 1)
-     SELECT coalesce(x.t, y.t) AS t, n AS k, v FROM x FULL JOIN y ON x.t = y.t",
-    "SELECT t, k, v FROM (SELECT *, dense_rank() OVER (PARTITION BY $BUCKET ORDER BY v) AS n FROM $1) WHERE n <= 2",
-    "WITH x AS (SELECT *, $BUCKET AS p FROM $1) SELECT t, k, sum(v) OVER (PARTITION BY k, p) AS v FROM x",
-    "SELECT t, count(*) OVER (PARTITION BY $BUCKET) AS k, max(v) OVER (PARTITION BY $BUCKET) AS v FROM $1",
-    "SELECT DISTINCT ON ($BUCKET, k) t, k, v FROM $1 ORDER BY $BUCKET, k, v, t",
-    "SELECT t, k, x.v + y.v AS v FROM (SELECT $BUCKET AS t, k, v FROM $1) x $JOIN $2 y USING (t, k)",
-    "SELECT DISTINCT $BUCKET AS t, k, 0 AS v FROM $1",
-    "SELECT t, unnest([k, k + 1]) AS k, v FROM $1",
-    "SELECT t, k, count(*) OVER (PARTITION BY k ORDER BY t) AS v FROM $1",
-    "SELECT t, k, v FROM $1 ORDER BY v, k, t LIMIT 15",
-    "SELECT t, k, sum(v) AS v FROM (SELECT $BUCKET AS t, k, v FROM $1) GROUP BY ROLLUP (t, k)",
-    "SELECT t, k, v FROM $1 WHERE v > (SELECT avg(v) FROM $2)",
-    "SELECT t, k, v FROM $1 x WHERE NOT EXISTS (SELECT 1 FROM $2 y WHERE y.k = x.k AND y.v = x.v + 1)",
-    "SELECT max(t) AS t, k, count(*) AS v FROM $1 GROUP BY k",
-    "SELECT CASE WHEN v % 5 = 0 THEN NULL ELSE t END AS t, k, v FROM $1",
-];
-
-const CHOICES: [(&str, &[&str]); 4] = [
-    (
-        "$BUCKET",
-        &[
-            "date_trunc('hour', t)",
-            "date_trunc('day', t)",
-            "date_trunc('month', t)",
-            "date_bin(INTERVAL '6 hours', t)",
-            "date_bin(INTERVAL '50 minutes', t)",
-            "CAST(CAST(t AS DATE) AS TIMESTAMP)",
-            "date_trunc('day', t - INTERVAL '5 hours')",
-            "date_trunc('day', t AT TIME ZONE 'Asia/Tokyo')",
-        ],
-    ),
-    (
-        "$SHIFT",
-        &["INTERVAL '45 minutes'", "INTERVAL '3 hours'", "INTERVAL '1 day'", "INTERVAL '1 month'"],
-    ),
-    ("$JOIN", &["JOIN", "LEFT JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN"]),
-    ("$SIGN", &["+", "-"]),
-];
-
-fn random_query(random: &mut StdRng, inputs: &[String]) -> String {
-    let mut sql = SHAPES.choose(random).unwrap().to_string();
-    for (placeholder, choices) in CHOICES {
-        // DISTINCT ON must repeat its expression; elsewhere each use is drawn anew.
-        let uses = if sql.contains("DISTINCT ON") { 2 } else { 1 };
-        while sql.contains(placeholder) {
-            sql = sql.replacen(placeholder, choices.choose(random).unwrap(), uses);
-        }
-    }
-    sql.replace("$1", inputs.choose(random).unwrap())
-        .replace("$2", inputs[..2].choose(random).unwrap())
-}
-
-/// Events from `earliest` to a little past `now`, many of them on the edge of an interval.
-fn random_events(
-    random: &mut StdRng,
-    earliest: Instant,
-    now: Instant,
-    may_lack_time: bool,
-) -> String {
-    let mut lines = String::new();
-    for _ in 0..random.random_range(0..12) {
-        let mut time = random.random_range(earliest..now + HOUR);
-        if random.random_bool(0.4) {
-            time = (time - time % (15 * MINUTE) - random.random_range(0..2)).max(earliest);
-        }
-        let time = if may_lack_time && random.random_bool(0.1) {
-            "null".into()
-        } else {
-            format!("\"{}\"", iso(time))
-        };
-        let key = *["0", "1", "2", "null"].choose(random).unwrap();
-        lines += &format!("{{\"t\":{time},\"k\":{key},\"v\":{}}}\n", random.random_range(0..40));
-    }
-    lines
-}
-
-fn sorted(engine: &Engine, sql: &str) -> Vec<String> {
-    let mut rows = rows(engine, sql).unwrap_or_else(|error| panic!("{sql}: {error}"));
-    rows.sort();
-    rows
-}
+use crate::project::iso;
+use crate::random_views::{RandomProject, random_events, seeds, sorted};
 
 fn check_seed(seed: u64) {
     let random = &mut StdRng::seed_from_u64(seed);
-    let (zone, start) = *SETTINGS.choose(random).unwrap();
-    let (mut definitions, mut inputs, mut views) =
-        (TABLES.to_owned(), vec!["a".to_owned(), "b".to_owned()], Vec::new());
-    for name in (0..5).map(|nth| format!("v{nth}")) {
-        let sql = random_query(random, &inputs);
-        if random.random_bool(0.2) {
-            definitions += &format!("\nCREATE VIEW {name} AS {sql};");
-        } else {
-            let options = ["", "", "", "WITH (every = '1 day')", "WITH (every = '20 minutes')"]
-                .choose(random)
-                .unwrap();
-            definitions += &format!("\nCREATE MATERIALIZED VIEW {name} {options} AS {sql};");
-            views.push((name.clone(), sql));
-        }
-        inputs.push(name);
-    }
-    let context = format!("seed {seed} in {zone}: {definitions}");
-    let project = Project::new(&definitions);
-    project.write("penstock.toml", format!("timezone = '{zone}'"));
-    project.write("data/d.csv", "k,v\n0,1\n");
+    let RandomProject { project, views, start, context } = RandomProject::new(random, seed);
     let engine = project.open(Access::Write).unwrap_or_else(|error| panic!("{context}\n{error}"));
     let plan = engine.plan().unwrap();
     let mut costs = plan.views.iter().flat_map(|view| &view.inputs);
     let is_all_mapped =
         costs.all(|cost| matches!(cost.reach, Reach::Intervals { .. } | Reach::LaterIntervals));
 
-    let (start, mut now) = (instant(start), instant(start));
+    let mut now = start;
     for step in 0..6 {
         let (previous, is_last, is_late) = (now, step == 5, random.random_bool(0.6));
         now += random.random_range(HOUR..DAY);
@@ -172,7 +40,7 @@ fn check_seed(seed: u64) {
             );
         }
         let status = engine.status().unwrap();
-        for (name, sql) in &views {
+        for (name, sql, _) in views.iter().filter(|(.., is_materialized)| *is_materialized) {
             let relation = status.relations.iter().find(|relation| relation.name == *name).unwrap();
             assert_eq!(relation.held_back_by, None, "{name} at step {step}, {context}");
             let closed = match relation.complete_through.filter(|_| !is_last) {
@@ -186,13 +54,6 @@ fn check_seed(seed: u64) {
             assert_eq!(published, expected, "{name} at step {step}, {context}");
         }
     }
-}
-
-/// `SEEDS=0..500 cargo test from_scratch` tries more.
-fn seeds() -> std::ops::Range<u64> {
-    let wanted = std::env::var("SEEDS").unwrap_or("0..24".into());
-    let (first, end) = wanted.split_once("..").unwrap();
-    first.parse().unwrap()..end.parse().unwrap()
 }
 
 #[test]

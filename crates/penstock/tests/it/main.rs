@@ -2,8 +2,15 @@
 
 mod cli;
 mod crashes;
+mod disk;
+mod faults;
 mod from_scratch;
 mod large;
+mod lifecycle;
+mod live;
+mod log;
+mod power_loss;
 mod project;
+mod random_views;
 mod slt;
 mod stored_formats;

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{DateTime, Utc};
-use penstock_engine::{Access, Caller, Engine, Host, RunReport, Statement};
+use penstock_engine::{
+    Access, Caller, Engine, Host, Identity, Receipt, Refusal, Request, RunReport, Statement,
+};
 use penstock_timeline::{Instant, ManualClock};
 
 pub struct Project {
@@ -67,11 +69,7 @@ impl Project {
 
     /// Fails with the first table's or view's failure.
     pub fn run(&self) -> Result<RunReport> {
-        let report = self.open(Access::Write)?.run(&())?;
-        if let Some((_, error)) = report.failures().next() {
-            bail!(error);
-        }
-        Ok(report)
+        succeeded(self.open(Access::Write)?.run(&())?)
     }
 
     pub fn rows(&self, sql: &str) -> Vec<String> {
@@ -104,6 +102,31 @@ pub fn rows(engine: &Engine, sql: &str) -> Result<Vec<String>> {
         rows.extend((0..batch.num_rows()).map(row));
     }
     Ok(rows)
+}
+
+pub fn send(
+    engine: &Engine,
+    table: &str,
+    body: impl Into<Vec<u8>>,
+    identity: Identity,
+) -> Result<Receipt, Refusal> {
+    futures::executor::block_on(
+        engine.ingest(table, Request { body: body.into().into(), format: None, identity }),
+    )
+}
+
+/// What a server's threads do, once each.
+pub fn tick(engine: &Engine) -> Result<RunReport> {
+    engine.flush_due()?;
+    let report = engine.refresh_due()?;
+    Ok(RunReport { chores: engine.keep_house_due()?, ..report })
+}
+
+pub fn succeeded(report: RunReport) -> Result<RunReport> {
+    if let Some((_, error)) = report.failures().next() {
+        bail!(error);
+    }
+    Ok(report)
 }
 
 pub fn gzip(content: &[u8]) -> Vec<u8> {

@@ -10,19 +10,24 @@
 //! | `RUN` | Runs; as a query, gives what each view restated |
 //! | `LOAD table path… [--append\|--replace]` | Loads; as a query, gives accepted, rejected and skipped |
 //! | `INIT path` | Infers a table; as a query, gives its definition |
-//! | `PLAN`, `STATUS` | Gives each view's costs, or each relation's state |
+//! | `PLAN`, `STATUS` | Gives each view's costs and what would expire, or each relation's state |
+//! | `SERVE`, `KILL` | Opens the project as a server does, for all that follows; drops it unflushed |
+//! | `SEND table [key \| source position]`, then lines | Gives accepted, rejected and duplicate |
+//! | `TICK` | Does a server's background work once; gives what `RUN` gives |
+//! | `JUMP time`, `TRUST` | Sets the clock with no time passing; runs with `--trust-clock` |
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
-use penstock_engine::{Access, LoadSource, Reach, Span, Time};
+use penstock_engine::{Access, Engine, Identity, LoadSource, Reach, RunReport, Span, Time};
 use penstock_project::OnChange;
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
 
-use crate::project::{Project, gzip, instant, iso, rows};
+use crate::project::{Project, gzip, instant, iso, rows, send, succeeded, tick};
 
-struct Script(Project);
+struct Script(Project, Option<Arc<Engine>>);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
@@ -45,7 +50,7 @@ impl Script {
         let project = &self.0;
         let read = |name| fs::read(project.path(name));
         match command.split(' ').collect::<Vec<_>>()[..] {
-            ["PROJECT"] => self.0 = Project::new(body),
+            ["PROJECT"] => (self.1, self.0) = (None, Project::new(body)),
             ["DEFINE"] => project.write("project.sql", body),
             ["WRITE", name] => project.write(name, bytes(body)),
             ["APPEND", name] => project.append(name, bytes(body)),
@@ -60,7 +65,16 @@ impl Script {
             ["LINK", target, name] => std::os::unix::fs::symlink(target, project.path(name))?,
             ["TOUCH", name, time] => project.set_modified(name, instant(time)),
             ["CLOCK", time] => project.clock.set(instant(time)),
-            ["RUN"] => return self.run_project(),
+            ["JUMP", time] => project.clock.jump(instant(time)),
+            ["SERVE"] => self.1 = Some(project.open(Access::Serve)?.into()),
+            ["KILL"] => self.1 = None,
+            ["SEND", table, ref identity @ ..] => return self.send(table, identity, body),
+            ["TICK"] => return restated(tick(&*self.engine(Access::Serve)?)?),
+            [command @ ("RUN" | "TRUST")] => {
+                let engine = self.engine(Access::Write)?;
+                (command == "TRUST").then(|| engine.trust_clock());
+                return restated(engine.run(&())?);
+            }
             ["LOAD", table, ref rest @ ..] => return self.load(table, rest),
             ["INIT", name] => {
                 let started =
@@ -74,19 +88,28 @@ impl Script {
             }
             ["PLAN"] => return self.plan(),
             ["STATUS"] => return self.status(),
-            _ => return rows(&project.open(Access::Read)?, record),
+            _ => return rows(&*self.engine(Access::Read)?, record),
         }
         Ok(Vec::new())
     }
 
-    fn run_project(&self) -> Result<Vec<String>> {
-        let views = self.0.run()?.views.into_iter();
-        let line = |view: penstock_engine::ViewRun| match view.was_rebuilt {
-            true => Some(format!("{} rebuilt", view.name)),
-            false => (!view.restated.is_empty())
-                .then(|| format!("{} {}", view.name, spans(&view.restated))),
+    fn engine(&self, access: Access) -> Result<Arc<Engine>> {
+        self.1.clone().map_or_else(|| self.0.open(access).map(Arc::new), Ok)
+    }
+
+    fn send(&self, table: &str, identity: &[&str], body: &str) -> Result<Vec<String>> {
+        let identity = match *identity {
+            [] => Identity::None,
+            [key] => Identity::Key(key.into()),
+            [source, offset, ..] => {
+                Identity::Position { source: source.into(), offset: offset.parse()? }
+            }
         };
-        Ok(views.filter_map(line).collect())
+        let engine = self.engine(Access::Serve)?;
+        // This thread is inside the runner's executor.
+        let sending = || send(&engine, table, bytes(body), identity);
+        let receipt = std::thread::scope(|scope| scope.spawn(sending).join().unwrap())?;
+        Ok(vec![format!("{} {} {}", receipt.accepted, receipt.rejected, receipt.duplicate)])
     }
 
     fn load(&self, table: &str, arguments: &[&str]) -> Result<Vec<String>> {
@@ -96,13 +119,14 @@ impl Script {
             names => (None, names),
         };
         let sources = names.iter().map(|name| LoadSource::File(self.0.path(name))).collect();
-        let report = self.0.open(Access::Write)?.load(table, sources, on_change, &())?;
+        let report = self.engine(Access::Write)?.load(table, sources, on_change, &())?;
         Ok(vec![format!("{} {} {}", report.accepted, report.rejected, report.skipped.len())])
     }
 
     fn plan(&self) -> Result<Vec<String>> {
         let mut lines = Vec::new();
-        for view in self.0.open(Access::Read)?.plan()?.views {
+        let plan = self.0.open(Access::Read)?.plan()?;
+        for view in plan.views {
             let costs = view.inputs.into_iter().map(|cost| match cost.reach {
                 Reach::Intervals { at_most } => format!("{} {at_most}", cost.input),
                 Reach::EarlierIntervals => format!("{} earlier", cost.input),
@@ -112,6 +136,11 @@ impl Script {
             let every = view.every.unwrap_or("whole".into());
             lines.push(format!("{} [{every}] {}", view.name, costs.collect::<Vec<_>>().join(", ")));
         }
+        lines.extend(
+            plan.expiring
+                .iter()
+                .map(|(name, it)| format!("{name} loses {} before {}", it.rows, time(it.before))),
+        );
         Ok(lines)
     }
 
@@ -128,11 +157,24 @@ impl Script {
                 it.held_back_by,
                 failed,
                 open,
+                it.frozen_before.map(|it| format!("frozen before {}", time(it))),
+                it.expired_before.map(|it| format!("expired before {}", time(it))),
             ];
             parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
         };
-        Ok(self.0.open(Access::Read)?.status()?.relations.into_iter().map(line).collect())
+        let status = self.engine(Access::Read)?.status()?;
+        Ok(status.relations.into_iter().map(line).chain(status.notes).collect())
     }
+}
+
+fn restated(report: RunReport) -> Result<Vec<String>> {
+    let line = |view: penstock_engine::ViewRun| match view.was_rebuilt {
+        true => Some(format!("{} rebuilt", view.name)),
+        false => {
+            (!view.restated.is_empty()).then(|| format!("{} {}", view.name, spans(&view.restated)))
+        }
+    };
+    Ok(succeeded(report)?.views.into_iter().filter_map(line).collect())
 }
 
 fn time(time: Time) -> String {
@@ -172,7 +214,7 @@ fn every_case_passes() {
         paths.filter(|path| path.file_name().unwrap().to_string_lossy().contains(&only)).collect();
     assert!(!paths.is_empty());
     let run = |path| {
-        let mut runner = Runner::new(|| async { Ok(Script(Project::new(""))) });
+        let mut runner = Runner::new(|| async { Ok(Script(Project::new(""), None)) });
         let records = sqllogictest::parse_file(path).unwrap();
         let failures = records.into_iter().filter_map(|record| runner.run(record).err());
         failures.map(|error| error.display(false).to_string()).collect::<Vec<_>>()

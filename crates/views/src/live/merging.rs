@@ -9,7 +9,8 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{
-    Aggregate, AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, TableScan, cast, ident,
+    Aggregate, AggregateUDF, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableScan, cast,
+    ident,
 };
 use penstock_query::{Session, StoredTable};
 use penstock_store::Pinned;
@@ -114,9 +115,10 @@ impl<'a> Mergeable<'a> {
     pub fn finish(&self, partial: LogicalPlan) -> Result<LogicalPlan> {
         let columns = self.results.iter().zip(self.aggregate.schema.iter());
         let columns = columns.map(|(result, (qualifier, field))| {
-            cast(result.clone(), field.data_type().clone())
-                .alias_qualified(qualifier.cloned(), field.name())
+            let result = result.clone().cast_to(field.data_type(), partial.schema())?;
+            Ok(result.alias_qualified(qualifier.cloned(), field.name()))
         });
+        let columns = columns.collect::<Result<Vec<_>>>()?;
         LogicalPlanBuilder::from(partial).project(columns)?.build()
     }
 }

@@ -38,6 +38,7 @@ pub(super) struct Outcome {
     pub rows: u64,
     pub failed: RangeSet,
     pub error: Option<String>,
+    pub lacked_memory: bool,
 }
 
 #[derive(Default)]
@@ -131,6 +132,7 @@ impl Computation<'_> {
             Err(error) if is_storage_failure(&error) => return Err(error.into()),
             Err(error) => {
                 outcome.failed = outcome.failed.union(&slice.range.into());
+                outcome.lacked_memory |= is_out_of_memory(&error);
                 outcome.error.get_or_insert_with(|| match is_out_of_memory(&error) {
                     true => {
                         "the query needs more memory than `refresh_memory` in penstock.toml allows"

@@ -1,0 +1,84 @@
+//! How a server's passes share the work. They go one after another, but one that is held up by a
+//! long load or refresh is overtaken by the next, which leaves that relation to it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Mutex, RwLock};
+
+use penstock_project::Name;
+use penstock_store::threads::lock;
+use penstock_timeline::{MILLISECOND, SECOND};
+
+const PASS_EVERY: i64 = 500 * MILLISECOND;
+const OVERTAKEN_AFTER: i64 = 2 * SECOND;
+/// Restating, and looking through files, each take at most one part in this many of the time. So a
+/// trickle of changes is dealt with in batches, and new intervals keep closing.
+const DUTY: i64 = 4;
+const LONGEST_REST: i64 = 30 * SECOND;
+
+/// Times are elapsed ones.
+#[derive(Default)]
+pub(crate) struct Pacing {
+    /// A `run` has the project to itself.
+    pub turn: RwLock<()>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    next_pass: i64,
+    has_passed: bool,
+    busy: HashSet<Name>,
+    /// Until when each table's files are left alone, and under `None` all restatements.
+    rests: HashMap<Option<Name>, i64>,
+}
+
+/// The right to load or refresh one relation.
+pub(crate) struct Claim<'a>(&'a Pacing, Name);
+
+impl Pacing {
+    /// Whether a pass should begin now. If so, it must be ended.
+    pub fn begin_pass(&self, now: i64) -> bool {
+        let mut state = lock(&self.state);
+        let is_due = now >= state.next_pass;
+        state.next_pass = if is_due { now + OVERTAKEN_AFTER } else { state.next_pass };
+        is_due
+    }
+
+    pub fn end_pass(&self, now: i64) {
+        let mut state = lock(&self.state);
+        state.next_pass = state.next_pass.min(now + PASS_EVERY);
+    }
+
+    pub fn is_first_pass(&self) -> bool {
+        !std::mem::replace(&mut lock(&self.state).has_passed, true)
+    }
+
+    pub fn claim(&self, relation: &Name) -> Option<Claim<'_>> {
+        let is_free = lock(&self.state).busy.insert(relation.clone());
+        is_free.then(|| Claim(self, relation.clone()))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        lock(&self.state).busy.is_empty()
+    }
+
+    pub fn is_claimed(&self, relation: &Name) -> bool {
+        lock(&self.state).busy.contains(relation)
+    }
+
+    pub fn rest(&self, table: Option<&Name>, worked: i64, now: i64) {
+        let mut state = lock(&self.state);
+        let until = state.rests.entry(table.cloned()).or_default();
+        *until = (now + LONGEST_REST.min((DUTY - 1) * worked)).max(*until);
+    }
+
+    pub fn is_resting(&self, table: Option<&Name>, now: i64) -> bool {
+        lock(&self.state).rests.get(&table.cloned()).is_some_and(|until| now < *until)
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).busy.remove(&self.1);
+    }
+}

@@ -1,0 +1,53 @@
+//! What a pass did.
+
+use anyhow::Result;
+use penstock_ingest::LoadReport;
+
+use crate::{Chore, Open, Span};
+
+#[derive(Default)]
+pub struct RunReport {
+    pub tables: Vec<TableRun>,
+    pub views: Vec<ViewRun>,
+    pub chores: Vec<Chore>,
+    /// Why closing and expiry did not follow the clock.
+    pub pause: Option<String>,
+}
+
+pub struct TableRun {
+    pub name: String,
+    /// What applying the definition did.
+    pub changes: Vec<String>,
+    /// The table's `files`, if they match nothing and never have.
+    pub unmatched: Option<String>,
+    pub load: Result<LoadReport>,
+}
+
+#[derive(Default)]
+pub struct ViewRun {
+    pub name: String,
+    pub was_rebuilt: bool,
+    /// The view's inputs give it no intervals, so it is computed whole.
+    pub is_whole: bool,
+    pub rows: u64,
+    pub published: Vec<Span>,
+    pub restated: Vec<Span>,
+    pub failed: Vec<Span>,
+    pub error: Option<String>,
+    /// The input whose failure holds some intervals back.
+    pub held_by: Option<String>,
+    pub open: Option<Open>,
+}
+
+impl RunReport {
+    /// Each relation that failed, and why.
+    pub fn failures(&self) -> impl Iterator<Item = (&str, String)> {
+        let tables = self
+            .tables
+            .iter()
+            .filter_map(|it| Some((&*it.name, format!("{:#}", it.load.as_ref().err()?))));
+        let views = self.views.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
+        let chores = self.chores.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
+        tables.chain(views).chain(chores).chain(self.pause.clone().map(|why| ("the clock", why)))
+    }
+}
