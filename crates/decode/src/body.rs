@@ -7,6 +7,7 @@ use penstock_project::Format;
 use penstock_timeline::Instant;
 
 use crate::chunks::CHUNK_BYTES;
+use crate::json::Framing;
 use crate::layout::HEAD_BYTES;
 use crate::{
     Chunk, Compression, Decoded, Decoder, Error, Layout, MAX_RECORD_BYTES, Piece, Source, Target,
@@ -45,6 +46,10 @@ impl Body {
         let layout =
             Layout::of_head(&text[..text.len().min(HEAD_BYTES as usize)], labelled, target)?;
         Ok(Some(Body { content, text, layout }))
+    }
+
+    pub fn of_json_lines(content: Bytes) -> Self {
+        Body { text: content.clone(), content, layout: Layout::Json(Framing::Lines) }
     }
 
     /// How many bytes of the content come before the text, if the text is the rest of it.

@@ -1,7 +1,7 @@
 //! Events that producers send, and their flush into the lake.
 
 use anyhow::Result;
-use penstock_ingest::{Intaker, Receipt, Refusal, Request};
+use penstock_ingest::{Receipt, Refusal, Request};
 use penstock_project::{Diagnostic, Name};
 
 use crate::Engine;
@@ -40,11 +40,8 @@ impl Engine {
             &self.writer().map_err(Refusal::failed)?.tables[at],
             &self.project.definitions.tables[at],
         );
-        let answer = {
-            let rules = &*self.rules(at).map_err(Refusal::failed)?;
-            slot.intake.submit(&Intaker { table, target: &slot.target, rules }, request)
-        };
-        let receipt = answer.await?;
+        let receipt =
+            slot.intake.submit(self.intaker(at).map_err(Refusal::failed)?, request).await?;
         // Queries read a keyed table's snapshot alone, so the rows must be folded into it first.
         if table.is_keyed() {
             self.flush(at).map_err(Refusal::failed)?;

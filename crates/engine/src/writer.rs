@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use anyhow::{Result, ensure};
 use penstock_decode::Target;
-use penstock_ingest::{Budget, Intake, Loader, PinnedTable, Progress, Stored};
+use penstock_ingest::{Budget, Intake, Intaker, Loader, PinnedTable, Progress, Stored};
 use penstock_project::Table;
 use penstock_query::Rules;
 use penstock_store::threads::lock;
@@ -51,8 +51,8 @@ pub(crate) struct Writer {
 pub(crate) struct TableSlot {
     committer: Committer,
     pub intake: Intake,
-    pub target: Target,
-    rules: Arc<Rules>,
+    /// Unless its rules read the clock.
+    intaker: Option<Arc<Intaker>>,
     pub files_read_at: Mutex<Option<Instant>>,
 }
 
@@ -91,8 +91,9 @@ impl Writer {
             Ok(TableSlot {
                 committer: Committer::default(),
                 intake: Intake::open(stored, &logs, &budget, Box::new(count))?,
-                target: Target::of(table, engine.zone()),
-                rules: Arc::new(Rules::new(&engine.session, table)?),
+                intaker: Some(Rules::new(&engine.session, table)?)
+                    .filter(|it| !it.is_volatile)
+                    .map(|rules| engine.new_intaker(table, rules)),
                 files_read_at: Mutex::default(),
             })
         };
@@ -142,13 +143,20 @@ impl Writer {
 }
 
 impl Engine {
-    pub(crate) fn rules(&self, at: usize) -> Result<Arc<Rules>> {
-        Ok(match &self.writer()?.tables[at].rules {
-            rules if rules.is_volatile => {
-                Rules::new(&self.session, &self.project.definitions.tables[at])?.into()
-            }
-            rules => rules.clone(),
+    fn new_intaker(&self, table: &Table, rules: Rules) -> Arc<Intaker> {
+        Arc::new(Intaker {
+            table: table.clone(),
+            target: Target::of(table, self.zone()),
+            rules: Box::new(rules),
         })
+    }
+
+    pub(crate) fn intaker(&self, at: usize) -> Result<Arc<Intaker>> {
+        let table = &self.project.definitions.tables[at];
+        match self.writer()?.tables[at].intaker.clone() {
+            Some(intaker) => Ok(intaker),
+            None => Ok(self.new_intaker(table, Rules::new(&self.session, table)?)),
+        }
     }
 
     /// Runs `change` as the table's committer, and publishes what it has committed, error or not.
@@ -170,7 +178,7 @@ impl Engine {
                 .for_each(|(own, found)| adopt(own, found));
             slot.intake.publish(stored.clone());
         }
-        let (rules, threads) = (&*self.rules(at)?, self.session.threads);
+        let (rules, threads) = (&*self.intaker(at)?.rules, self.session.threads);
         let is_stopped = &|| self.winding_down.is_cancelled();
         let loader = Loader {
             table: &tables[at],

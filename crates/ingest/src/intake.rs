@@ -7,6 +7,7 @@ mod contents;
 mod entry;
 mod keys;
 mod request;
+mod singles;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -26,7 +27,8 @@ pub use contents::{Backlog, PinnedTable};
 pub use request::{Identity, Intaker, Receipt, Refusal, Rejection, Request};
 
 use crate::Stored;
-use commit::Submission;
+use commit::{Submission, Waiting};
+use singles::Single;
 
 /// One table of the process that writes: its snapshots, its tail and its log.
 pub struct Intake {
@@ -37,7 +39,7 @@ pub struct Intake {
 enum Queue {
     /// Many tables never get a request, so they get no thread.
     Unused,
-    Open(GroupCommit<Submission>),
+    Open(GroupCommit<Waiting>),
     Closed,
 }
 
@@ -108,33 +110,39 @@ impl Intake {
     /// Decodes a request on this thread. The answer comes once it is durable and can be queried.
     pub fn submit(
         &self,
-        intaker: &Intaker,
+        intaker: Arc<Intaker>,
         request: Request,
     ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
-        let (stored, floor) = {
+        let ((reply, answer), mut lease) = (oneshot::channel(), self.shared.budget.lease());
+        let waiting = if intaker.is_single(&request) && lease.grow(request.body.len()).is_ok() {
+            Some(Waiting::Single(Single { intaker, request, lease, reply }))
+        } else {
             let contents = lock(&self.shared.contents);
-            (contents.stored.clone(), contents.floor)
+            let (stored, floor) = (contents.stored.clone(), contents.floor);
+            drop(contents);
+            Submission::of(intaker.decode(request, &stored, floor, lease), reply)
+                .map(Waiting::Decoded)
         };
-        let (reply, answer) = oneshot::channel();
-        match intaker.decode(request, &stored, floor, self.shared.budget.lease()) {
-            Ok(batch) => self.enqueue(Submission { batch, reply }),
-            Err(refusal) => drop(reply.send(Err(refusal))),
-        }
-        async {
-            answer.await.unwrap_or_else(|_| Err(Refusal::Failed("the log has stopped".into())))
-        }
+        let is_open = waiting.is_none_or(|waiting| self.enqueue(waiting));
+        let lost = move |_| {
+            Err(if is_open {
+                Refusal::Failed("the log has stopped".into())
+            } else {
+                Refusal::Closed
+            })
+        };
+        async move { answer.await.unwrap_or_else(lost) }
     }
 
-    fn enqueue(&self, submission: Submission) {
+    fn enqueue(&self, waiting: Waiting) -> bool {
         let mut queue = lock(&self.queue);
         if let Queue::Unused = *queue {
             let shared = self.shared.clone();
             *queue = Queue::Open(GroupCommit::start(move |group| shared.commit(group)));
         }
-        match &*queue {
-            Queue::Open(queue) => queue.submit(submission),
-            _ => drop(submission.reply.send(Err(Refusal::Closed))),
-        }
+        let Queue::Open(queue) = &*queue else { return false };
+        queue.submit(waiting);
+        true
     }
 
     /// Refuses further requests, and waits until those under way are in the tail.

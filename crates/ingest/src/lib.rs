@@ -31,7 +31,7 @@ pub use intake::{
 pub use specs::specs;
 
 /// A table's DEFAULT, generated, NOT NULL and CHECK clauses.
-pub trait RowRules: Sync {
+pub trait RowRules: Send + Sync {
     /// From the columns that input gives, and which of their values it left out, makes all the
     /// table's columns. Also returns each row that breaks a rule, and why.
     fn apply(

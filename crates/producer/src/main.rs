@@ -1,14 +1,20 @@
 //! Sends the lines of a file to a server, round and round, and prints what came of it as JSON. It
 //! shares the server's cores, so it speaks just enough HTTP and spends little.
 
-use std::io::{BufRead, BufReader, IoSlice, Read, Write};
-use std::net::TcpStream;
+use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use chrono::Utc;
+use chrono::format::StrftimeItems;
 use clap::Parser;
-use serde_json::{Value, json};
+use futures::TryStreamExt;
+use futures::stream::FuturesUnordered;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::sleep;
 
 #[derive(Parser)]
 struct Options {
@@ -51,17 +57,11 @@ fn main() -> Result<()> {
     let share =
         Some(bodies.len() / options.connections).filter(|it| *it > 0).context("too few lines")?;
     let started = Instant::now();
-    let tallies = std::thread::scope(|scope| {
-        let shares = bodies.chunks_exact_mut(share).take(options.connections).enumerate();
-        let options = &options;
-        let threads: Vec<_> = shares
-            .map(|(id, own)| scope.spawn(move || produce(options, id, own, started)))
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().expect("no panic"))
-            .collect::<Result<Vec<_>>>()
-    })?;
+    let shares = bodies.chunks_exact_mut(share).take(options.connections).enumerate();
+    let producers = shares.map(|(id, own)| produce(&options, id, own, started));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let tallies: Vec<Tally> =
+        runtime.block_on(producers.collect::<FuturesUnordered<_>>().try_collect())?;
     let seconds = started.elapsed().as_secs_f64();
     let mut latencies: Vec<Duration> =
         tallies.iter().flat_map(|it| it.latencies.iter().copied()).collect();
@@ -98,21 +98,29 @@ impl Body {
     }
 }
 
-fn produce(options: &Options, id: usize, bodies: &mut [Body], started: Instant) -> Result<Tally> {
-    let mut stream = BufReader::new(TcpStream::connect(&options.address)?);
+async fn produce(
+    options: &Options,
+    id: usize,
+    bodies: &mut [Body],
+    started: Instant,
+) -> Result<Tally> {
+    let mut stream = BufReader::new(TcpStream::connect(&options.address).await?);
     stream.get_ref().set_nodelay(true)?;
     let (mut tally, run) = (Tally::default(), Utc::now().timestamp_micros());
+    let time_format = StrftimeItems::new(&options.time_format).parse()?;
     for number in 0.. {
         let due = options.rate.map_or(0.0, |rate| {
             ((number * options.connections + id) * options.lines) as f64 / rate
         });
-        std::thread::sleep(Duration::from_secs_f64(due).saturating_sub(started.elapsed()));
+        if let Some(early) = Duration::from_secs_f64(due).checked_sub(started.elapsed()) {
+            sleep(early).await;
+        }
         if started.elapsed().as_secs_f64() >= options.seconds {
             break;
         }
         let (body, now) = (
             &mut bodies[number % bodies.len()],
-            Utc::now().format(&options.time_format).to_string(),
+            Utc::now().format_with_items(time_format.iter()).to_string(),
         );
         for &at in &body.times_at {
             body.bytes[at..at + now.len()].copy_from_slice(now.as_bytes());
@@ -128,9 +136,11 @@ fn produce(options: &Options, id: usize, bodies: &mut [Body], started: Instant) 
             match exchange(
                 &mut stream,
                 &mut [IoSlice::new(head.as_bytes()), IoSlice::new(&body.bytes)],
-            )? {
+            )
+            .await?
+            {
                 Ok(accepted) => break accepted,
-                Err(wait) => std::thread::sleep(wait),
+                Err(wait) => sleep(wait).await,
             }
             tally.refused += 1;
         };
@@ -140,24 +150,29 @@ fn produce(options: &Options, id: usize, bodies: &mut [Body], started: Instant) 
 }
 
 /// How many events were accepted, or how long to wait before trying again.
-fn exchange(
+async fn exchange(
     stream: &mut BufReader<TcpStream>,
-    mut request: &mut [IoSlice],
+    mut request: &mut [IoSlice<'_>],
 ) -> Result<Result<u64, Duration>> {
     while !request.is_empty() {
-        let written = stream.get_mut().write_vectored(request)?;
+        let written = stream.get_mut().write_vectored(request).await?;
         IoSlice::advance_slices(&mut request, written);
     }
     let mut head = String::new();
-    while stream.read_line(&mut head)? > 2 {}
+    while stream.read_line(&mut head).await? > 2 {}
     let number =
         |name: &str| head.lines().find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok());
     let mut reply = vec![0; number("content-length: ").context("the connection closed")? as usize];
-    stream.read_exact(&mut reply)?;
-    let reply: Value = serde_json::from_slice(&reply)?;
-    match (reply["accepted"].as_u64(), number("retry-after: ")) {
-        (Some(accepted), _) => Ok(Ok(accepted)),
-        (_, Some(seconds)) => Ok(Err(Duration::from_secs(seconds))),
-        _ => bail!("{reply}"),
+    stream.read_exact(&mut reply).await?;
+    #[derive(Deserialize)]
+    struct Receipt {
+        accepted: u64,
+    }
+    match serde_json::from_slice(&reply) {
+        Ok(Receipt { accepted }) => Ok(Ok(accepted)),
+        Err(_) if let Some(seconds) = number("retry-after: ") => {
+            Ok(Err(Duration::from_secs(seconds)))
+        }
+        Err(_) => bail!("{}", String::from_utf8_lossy(&reply)),
     }
 }

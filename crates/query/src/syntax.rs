@@ -9,8 +9,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{
-    Expr, Select, SelectItem, Spanned, Statement, TableFactor, VisitMut, VisitorMut,
-    visit_expressions,
+    Expr, Select, SelectItem, Spanned, Statement, TableFactor, Visit, VisitMut, Visitor,
+    VisitorMut, visit_expressions,
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
@@ -18,6 +18,8 @@ use penstock_project::{Diagnostic, Site, SourceFile, SqlDialect};
 
 /// A chain of operators is a tree as deep as it is long, which the parser's own limit misses.
 const MAX_WORDS_AND_OPERATORS: usize = 10_000;
+/// Planning cannot be interrupted, and takes seconds at this depth.
+const MAX_DEPTH: usize = 1000;
 
 pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
     use Token::{Comma, LParen, Number, RParen, SingleQuotedString, Whitespace};
@@ -37,13 +39,36 @@ pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
         }
     }
     let mut parser = Parser::new(&SqlDialect).with_tokens_with_locations(tokens);
-    parser.parse_statements().map_err(|error| Diagnostic::syntax(file, error))
+    let statements = parser.parse_statements().map_err(|error| Diagnostic::syntax(file, error))?;
+    match Visit::visit(&statements, &mut Depth(0)) {
+        ControlFlow::Break(()) => {
+            Err(Diagnostic::new(format!("an expression is over {MAX_DEPTH} operators deep"))
+                .help("write a long chain of OR as an IN list"))
+        }
+        ControlFlow::Continue(()) => Ok(statements),
+    }
+}
+
+struct Depth(usize);
+
+impl Visitor for Depth {
+    type Break = ();
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 += 1;
+        if self.0 > MAX_DEPTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 -= 1;
+        ControlFlow::Continue(())
+    }
 }
 
 /// Rewrites or refuses what DataFusion would accept and then get wrong.
 pub(crate) fn repair(statement: &mut Statement, site: &Site) -> Result<(), Diagnostic> {
     literals::keep_digits(statement);
-    statement.visit(&mut Repairer(site)).break_value().map_or(Ok(()), Err)
+    VisitMut::visit(statement, &mut Repairer(site)).break_value().map_or(Ok(()), Err)
 }
 
 struct Repairer<'a>(&'a Site);

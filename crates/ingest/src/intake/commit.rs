@@ -12,14 +12,41 @@ use penstock_timeline::{END, Range, RangeSet};
 
 use super::entry::Entry;
 use super::request::Batch;
+use super::singles::Single;
 use super::{Contents, Receipt, Refusal, Rejection, Shared};
 
 const REJECTS_SHOWN: usize = 10;
 const MAX_GAPS_PER_SOURCE: usize = 1024;
 
+pub(super) type Reply = oneshot::Sender<Result<Receipt, Refusal>>;
+
+pub(super) enum Waiting {
+    Decoded(Submission),
+    Single(Single),
+}
+
 pub(super) struct Submission {
     pub batch: Batch,
-    pub reply: oneshot::Sender<Result<Receipt, Refusal>>,
+    /// If there are several, each is for one new event.
+    pub replies: Vec<Reply>,
+}
+
+impl Submission {
+    /// Answers a refusal at once.
+    pub fn of(decoded: Result<Batch, Refusal>, reply: Reply) -> Option<Self> {
+        match decoded {
+            Ok(batch) => return Some(Submission { batch, replies: vec![reply] }),
+            Err(refusal) => drop(reply.send(Err(refusal))),
+        }
+        None
+    }
+
+    fn answer(self, mut outcome: Result<Receipt, Refusal>) {
+        // Its memory is the tail's now, and must not count twice against the next request.
+        drop(self.batch);
+        outcome.iter_mut().for_each(|receipt| receipt.accepted /= self.replies.len() as u64);
+        self.replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
+    }
 }
 
 /// What the group's earlier requests have brought.
@@ -30,13 +57,22 @@ struct Seen {
 }
 
 impl Shared {
-    pub(super) fn commit(&self, group: Vec<Submission>) {
+    pub(super) fn commit(&self, waiting: Vec<Waiting>) {
+        let (mut singles, mut decoded) = (Vec::new(), Vec::new());
+        for request in waiting {
+            match request {
+                Waiting::Single(single) => singles.push(single),
+                Waiting::Decoded(submission) => decoded.push(submission),
+            }
+        }
+        // Singles go first, as their keys are known to be new.
+        let group = self.decode_singles(singles).into_iter().chain(decoded);
         let (mut seen, mut admitted) = (Seen::default(), Vec::new());
         let mut contents = lock(&self.contents);
         for mut submission in group {
             match admit(&mut submission.batch, &contents, &mut seen) {
                 Ok(receipt) => admitted.push((submission, receipt)),
-                Err(refusal) => drop(submission.reply.send(Err(refusal))),
+                Err(refusal) => submission.answer(Err(refusal)),
             }
         }
         let earliest = admitted.iter().map(|(submission, _)| submission.batch.earliest).min();
@@ -44,11 +80,9 @@ impl Shared {
         drop(contents);
         let outcome = self.store(admitted.iter_mut().map(|(submission, _)| &mut submission.batch));
         lock(&self.contents).earliest_being_logged = END;
-        for (Submission { batch, reply }, receipt) in admitted {
-            // Its memory is the tail's now, and must not count twice against the next request.
-            drop(batch);
+        for (submission, receipt) in admitted {
             outcome.iter().for_each(|()| (self.observer)(&receipt));
-            let _ = reply.send(outcome.clone().map(|()| receipt));
+            submission.answer(outcome.clone().map(|()| receipt));
         }
     }
 
@@ -111,8 +145,8 @@ fn admit(batch: &mut Batch, contents: &Contents, seen: &mut Seen) -> Result<Rece
             "some of these events expired as they came in; send them again".into(),
         ));
     }
-    if let Some(key) = batch.entry.marks.keys.first() {
-        match contents.keys.body_of(key).or(seen.bodies.get(&key.hash).copied()) {
+    for key in batch.entry.marks.keys.clone() {
+        match contents.keys.body_of(&key).or(seen.bodies.get(&key.hash).copied()) {
             None => drop(seen.bodies.insert(key.hash, key.body)),
             Some(body) if body == key.body => (batch.entry, batch.encoded) = Default::default(),
             Some(_) => return Err(Refusal::KeyReused),

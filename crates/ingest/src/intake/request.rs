@@ -51,7 +51,7 @@ impl Request {
     }
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Receipt {
     pub accepted: u64,
     pub rejected: u64,
@@ -61,7 +61,7 @@ pub struct Receipt {
     pub rejects: Vec<Rejection>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Rejection {
     pub line: i64,
     pub reason: String,
@@ -116,10 +116,10 @@ impl From<penstock_decode::Error> for Refusal {
 }
 
 /// What decoding a table's requests needs.
-pub struct Intaker<'a> {
-    pub table: &'a Table,
-    pub target: &'a Target,
-    pub rules: &'a dyn RowRules,
+pub struct Intaker {
+    pub table: Table,
+    pub target: Target,
+    pub rules: Box<dyn RowRules>,
 }
 
 /// A decoded request.
@@ -133,7 +133,19 @@ pub(super) struct Batch {
     pub lease: Lease,
 }
 
-impl Intaker<'_> {
+impl Batch {
+    pub fn new(lease: Lease) -> Self {
+        Batch {
+            entry: Entry::default(),
+            encoded: None,
+            places: Default::default(),
+            earliest: END,
+            lease,
+        }
+    }
+}
+
+impl Intaker {
     pub(super) fn decode(
         &self,
         request: Request,
@@ -141,27 +153,36 @@ impl Intaker<'_> {
         floor: Option<Instant>,
         lease: Lease,
     ) -> Result<Batch, Refusal> {
-        let mut batch = Batch {
-            entry: Entry::default(),
-            encoded: None,
-            places: Default::default(),
-            earliest: END,
-            lease,
-        };
+        let mut batch = Batch::new(lease);
         batch.lease.grow(0)?;
-        let Some(body) = Body::open(request.body, request.format, self.target)? else {
-            return Ok(batch);
-        };
-        let mut maker = RowMaker::new(self.table, self.rules, &stored.appended, &stored.rejected);
+        if let Some(body) = Body::open(request.body, request.format, &self.target)? {
+            self.fill(&mut batch, &body, &request.identity, stored, floor)?;
+        }
+        if batch.entry.bytes() >= LARGE_BYTES {
+            batch.encoded = Some(batch.entry.encode().map_err(Refusal::failed)?);
+        }
+        Ok(batch)
+    }
+
+    pub(super) fn fill(
+        &self,
+        batch: &mut Batch,
+        body: &Body,
+        identity: &Identity,
+        stored: &Stored,
+        floor: Option<Instant>,
+    ) -> Result<(), Refusal> {
+        let mut maker =
+            RowMaker::new(&self.table, &*self.rules, &stored.appended, &stored.rejected);
         maker.floor = floor;
         let (mut source, mut text_offset) = (UNNAMED_SOURCE, None);
-        match &request.identity {
+        match identity {
             Identity::None => {}
             Identity::Key(key) => {
                 batch.entry.marks.keys.push(Key::new(key, &body.content, maker.now))
             }
             Identity::Position { source: name, offset } => {
-                let (bytes, text) = locate(&body, *offset)?;
+                let (bytes, text) = locate(body, *offset)?;
                 batch.entry.marks.deliveries.push(Delivery {
                     source: name.clone(),
                     bytes,
@@ -171,7 +192,7 @@ impl Intaker<'_> {
             }
         }
         let from = Provenance { source, load: NO_LOAD, sequence: 0 };
-        body.decode(self.target, maker.now, |decoded, piece_offset| {
+        body.decode(&self.target, maker.now, |decoded, piece_offset| {
             let row_places: Vec<_> = text_offset.iter().flat_map(|_| decoded.places()).collect();
             let (rows, rejects) = maker.rows(decoded, &from).map_err(Refusal::failed)?;
             if let Some(start) = text_offset.map(|text| text + piece_offset as i64) {
@@ -194,12 +215,8 @@ impl Intaker<'_> {
                 let rejects = maker.rejects(&rejects, &from).map_err(Refusal::failed)?;
                 keep(rejects, &mut batch.entry.rejects, &mut batch.lease)?;
             }
-            Ok::<_, Refusal>(())
-        })?;
-        if batch.entry.bytes() >= LARGE_BYTES {
-            batch.encoded = Some(batch.entry.encode().map_err(Refusal::failed)?);
-        }
-        Ok(batch)
+            Ok(())
+        })
     }
 }
 
