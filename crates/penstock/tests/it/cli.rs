@@ -221,3 +221,12 @@ fn one_process_writes_while_others_read() {
     drop(writer);
     succeed(&project, &["run"]);
 }
+
+#[test]
+fn an_endless_chain_of_operators_is_refused() {
+    let project = Project::new("");
+    for (terms, why) in [(2000, "over 1000 operators deep"), (400_000, "over 10000 words")] {
+        let outcome = call(&project, &["sql"], &format!("SELECT 1{}", "+1".repeat(terms)));
+        assert!(outcome.code == 1 && outcome.stderr.contains(why), "{}", outcome.stderr);
+    }
+}

@@ -1,9 +1,11 @@
-//! What recovery makes of a log that is torn, damaged, lost, or another lake's.
+//! Group commit, and what recovery makes of a log that is torn, damaged, lost, or another lake's.
 
 use std::fs;
 use std::path::PathBuf;
 
-use penstock_engine::{Access, Identity};
+use futures::executor::block_on;
+use futures::future::join_all;
+use penstock_engine::{Access, Identity, Request};
 
 use crate::project::{Project, send};
 
@@ -91,4 +93,34 @@ fn a_log_is_not_recovered_into_a_copy_of_its_lake() {
     fs::rename(project.path("copy"), project.path("lake")).unwrap();
     project.write("penstock.toml", "lake = './lake/'");
     assert_eq!(project.rows(ALL), ["1", "2", "3"]);
+}
+
+/// They queue up behind one another, so they share groups: new, repeated, rejected and cut off.
+#[test]
+fn single_events_that_arrive_together_keep_their_own_outcomes() {
+    let project = Project::new("CREATE TABLE events (n BIGINT CHECK (n % 100 <> 99))");
+    let engine = project.open(Access::Serve).unwrap();
+    let body = |n: u64| if n % 100 == 98 { "{\"n\":".into() } else { format!("{{\"n\":{n}}}") };
+    for wave in 0..20 {
+        let numbers = (0..25).map(|it| wave * 25 + it).flat_map(|n| [n, n]);
+        let request = |n: u64| Request {
+            body: body(n).into(),
+            format: None,
+            identity: Identity::Key(n.to_string()),
+        };
+        let receipts =
+            block_on(join_all(numbers.clone().map(|n| engine.ingest("events", request(n)))));
+        for ((at, n), receipt) in numbers.enumerate().zip(receipts) {
+            let receipt = receipt.unwrap();
+            let expected = [at % 2 == 0 && n % 100 < 98, at % 2 == 0 && n % 100 >= 98, at % 2 == 1];
+            assert_eq!(
+                [receipt.accepted, receipt.rejected, receipt.duplicate],
+                expected.map(u64::from),
+                "{n}"
+            );
+            assert!(receipt.rejects.iter().all(|it| it.line == 1));
+        }
+    }
+    let total: u64 = (0..500).filter(|n| n % 100 < 98).sum();
+    assert_eq!(project.rows("SELECT count(*), sum(n) FROM events"), [format!("490 {total}")]);
 }

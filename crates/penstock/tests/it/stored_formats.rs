@@ -4,7 +4,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::project::Project;
+use penstock_engine::{Access, Identity};
+
+use crate::project::{Project, send};
 
 fn copy_of(lake: &str) -> Project {
     let (project, root) =
@@ -56,4 +58,25 @@ fn a_newer_format_is_refused() {
         .unwrap();
     }
     assert!(project.run().err().unwrap().to_string().contains("format 3 is from a newer release"));
+}
+
+/// With a checkpoint in place of its early commits, expired rows, and a log that is not flushed.
+#[test]
+fn format_2_opens_and_continues() {
+    let project = copy_of("format-2");
+    let days = |view: &str| project.rows(&format!("SELECT n FROM {view} ORDER BY day")).join(",");
+    assert_eq!([days("daily"), days("daily_live")], ["7,100,53", "7,100,53,1000,5000"]);
+    assert_eq!(project.rows("SELECT raw FROM events_rejected"), ["bad"]);
+
+    let engine = project.open(Access::Serve).unwrap();
+    let resend = |body: &str, identity| send(&engine, "events", body, identity).unwrap().duplicate;
+    let event = r#"{"ts":"2024-03-02T10:00:00Z","n":1}"#;
+    assert_eq!(resend(event, Identity::Key("1".into())), 1);
+    assert_eq!(resend(event, Identity::Position { source: "host".into(), offset: 0 }), 1);
+    let unflushed = "{\"ts\":\"2024-03-03T10:00:00Z\",\"n\":1000}\nbad";
+    assert_eq!(resend(unflushed, Identity::Key("unflushed".into())), 2);
+    let report = engine.run(&()).unwrap();
+    assert!(report.tables[0].load.as_ref().unwrap().files == 0 && !report.views[0].was_rebuilt);
+    assert_eq!(days("daily"), "7,100,53,1000,5000");
+    assert_eq!(project.rows("SELECT count(*) FROM system.runs WHERE kind = 'expiry'"), ["1"]);
 }
