@@ -177,3 +177,18 @@ def test_demo_serves_traffic_with_late_and_bad_events(new_project, serve):
     suggested = re.search(r'sql "(.*_live.*)"', server.log())[1]
     assert server.project.jsonl(suggested)
     server.stop()
+
+
+def test_a_slow_view_holds_up_no_other(project, serve):
+    endless = """
+    CREATE TABLE spins (n BIGINT);
+    CREATE MATERIALIZED VIEW a_slow AS
+    SELECT count(*) AS n FROM spins, range(1000000000000000) WHERE value % 7 = n;
+    """
+    project.define(endless + SQL, flush_after="100 milliseconds")
+    server = serve(project)
+    server.send("spins", '{"n": 1}')
+    for total, number in [(1, 1), (3, 2), (7, 4)]:
+        server.send("events", events([number]))
+        server.await_rows("SELECT total FROM hourly", [[total]])
+    server.stop()

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use penstock_ingest::{Receipt, Refusal, Request};
-use penstock_project::{Diagnostic, Name};
+use penstock_project::{Diagnostic, Name, OnChange};
 
 use crate::Engine;
 use crate::troubles::Job;
@@ -40,6 +40,14 @@ impl Engine {
             &self.writer().map_err(Refusal::failed)?.tables[at],
             &self.project.definitions.tables[at],
         );
+        if table.is_keyed() && !table.files.is_empty() && table.on_change != Some(OnChange::Append)
+        {
+            return Err(Refusal::Invalid(format!(
+                "the `files` of `{}` are its whole content, so their next change would undo this request; \
+                 edit them instead, or set on_change = 'append'",
+                table.name
+            )));
+        }
         let receipt =
             slot.intake.submit(self.intaker(at).map_err(Refusal::failed)?, request).await?;
         // Queries read a keyed table's snapshot alone, so the rows must be folded into it first.

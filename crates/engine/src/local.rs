@@ -38,6 +38,19 @@ impl LocalState {
         Ok(())
     }
 
+    /// Whether the log of another lake's path holds records for the table with this id.
+    pub fn has_log_elsewhere(&self, table_id: &str) -> bool {
+        let inside = |folder: PathBuf| {
+            self.disk
+                .list(&folder)
+                .unwrap_or_default()
+                .into_iter()
+                .map(move |name| folder.join(name))
+        };
+        let others = inside(self.root.join(STATE_FOLDER)).filter(|folder| *folder != self.folder);
+        others.flat_map(inside).any(|logs| inside(logs.join(table_id)).next().is_some())
+    }
+
     /// The id is in the folder's name, so if the folder is lost, the next logs have another.
     pub fn logs(&self) -> Result<LogHome> {
         let names = self.disk.list(&self.folder)?;

@@ -107,6 +107,9 @@ impl Engine {
             state.pause.iter().cloned().chain(self.flush_troubles()).collect();
         notes.extend(self.writer.iter().flat_map(|it| it.troubles.describe(Job::Housekeeping)));
         for (name, place, stored) in self.relations(&state) {
+            if self.local.has_log_elsewhere(&stored.snapshot.id) {
+                notes.push(format!("{name} has unflushed events under another `lake` path; if the lake was moved, move it back for one `penstock run`"));
+            }
             let floor = self.wanted_floor(&name, place, &stored.snapshot, state.now);
             let view = floor.and_then(|floor| self.view_needing(&name, floor, &forecast));
             notes.extend(view.map(|view| {

@@ -26,13 +26,15 @@ struct Belief {
     /// The latest time that was believed, less the elapsed time then.
     origin: Option<Instant>,
     tolerance: i64,
-    noted: Option<Instant>,
+    noted: Option<Note>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Note {
     format: u32,
     believed: Instant,
+    /// A jump has been seen, so a restart must not take it for a rest.
+    is_paused: bool,
 }
 
 pub(crate) struct Reading {
@@ -44,10 +46,10 @@ pub(crate) struct Reading {
 impl Timekeeper {
     pub fn new(clock: Arc<dyn Clock>, local: &LocalState, writes: bool) -> Self {
         let note = fs_err::read(local.folder.join(FILE)).ok();
-        let noted =
-            note.and_then(|it| serde_json::from_slice(&it).ok()).map(|it: Note| it.believed);
-        let origin = noted.map(|noted| noted - clock.elapsed());
-        let belief = Mutex::new(Belief { origin, tolerance: MAX_REST, noted });
+        let noted: Option<Note> = note.and_then(|it| serde_json::from_slice(&it).ok());
+        let origin = noted.map(|note| note.believed - clock.elapsed());
+        let tolerance = if noted.is_some_and(|note| note.is_paused) { MAX_JUMP } else { MAX_REST };
+        let belief = Mutex::new(Belief { origin, tolerance, noted });
         Timekeeper { clock, notes_in: writes.then(|| local.clone()), belief }
     }
 
@@ -62,17 +64,26 @@ impl Timekeeper {
                  expiry do not follow it; if it is right, run `penstock run --trust-clock`",
                 (now - expected) / DAY
             );
+            self.note(&mut belief, expected, true);
             return Reading { now: expected, pause: Some(pause) };
         }
         // A clock that was set back may be set right again.
         (belief.origin, belief.tolerance) = (belief.origin.max(Some(now - elapsed)), MAX_JUMP);
-        if let Some(local) = self.notes_in.as_ref().filter(|_| belief.noted < Some(now - HOUR)) {
-            belief.noted = Some(now);
-            let note = serde_json::json!(Note { format: 1, believed: now }).to_string();
+        self.note(&mut belief, now, false);
+        Reading { now, pause: None }
+    }
+
+    fn note(&self, belief: &mut Belief, believed: Instant, is_paused: bool) {
+        let is_news = belief
+            .noted
+            .is_none_or(|it| it.is_paused != is_paused || it.believed < believed - HOUR);
+        if let Some(local) = self.notes_in.as_ref().filter(|_| is_news) {
+            let note =
+                serde_json::json!(belief.noted.insert(Note { format: 1, believed, is_paused }))
+                    .to_string();
             // A project in a read-only folder can still be run.
             let _ = local.create().and_then(|()| fs_err::write(local.folder.join(FILE), note));
         }
-        Reading { now, pause: None }
     }
 
     pub fn trust(&self) {

@@ -48,7 +48,7 @@ pub enum Error {
     #[error("another writer committed to {0} first")]
     Conflict(String),
     #[error(
-        "another penstock process is writing to the lake at {0}; try again when it has finished"
+        "another penstock process is writing to the lake at {0}; wait for it, or if it is a server, name its project and --env"
     )]
     Locked(String),
     /// The lake holds something that this release must not interpret or overwrite.

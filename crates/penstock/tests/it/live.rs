@@ -1,6 +1,6 @@
 //! After every acknowledged write, `NAME_live` equals its SELECT over the tables themselves.
 
-use penstock_engine::{Access, Identity};
+use penstock_engine::{Access, Identity, LoadSource};
 use penstock_timeline::{Clock, DAY, HOUR, MINUTE, SECOND};
 use rand::prelude::*;
 
@@ -27,14 +27,16 @@ fn check_seed(seed: u64) {
         if random.random_bool(0.7) {
             succeeded(tick(&engine).unwrap()).unwrap_or_else(|error| panic!("{context}\n{error}"));
         }
-        let (table, body) = match *["a", "b", "a", "b", "d"].choose(random).unwrap() {
-            "d" => ("d", format!("k,v\n{},{step}", random.random_range(0..3))),
-            table => (
-                table,
-                random_events(random, start, now, true) + &random_events(random, start, now, false),
-            ),
-        };
-        send(&engine, table, body, Identity::None).unwrap();
+        let table = *["a", "b"].choose(random).unwrap();
+        let events =
+            random_events(random, start, now, true) + &random_events(random, start, now, false);
+        send(&engine, table, events, Identity::None).unwrap();
+        if random.random_bool(0.3) {
+            project.write("data/d.csv", format!("k,v\n{},{step}", random.random_range(0..3)));
+            engine
+                .load("d", vec![LoadSource::File(project.path("data/d.csv"))], None, &())
+                .unwrap();
+        }
         for (at, (name, ..)) in views.iter().enumerate() {
             let time = iso(random.random_range(start..now) / HOUR * HOUR);
             let filters = [

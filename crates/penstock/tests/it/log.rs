@@ -89,6 +89,8 @@ fn a_log_is_not_recovered_into_a_copy_of_its_lake() {
     project.write("penstock.toml", "lake = 'copy'");
     project.run().unwrap();
     assert_eq!(project.rows(ALL), [""; 0]);
+    let notes = project.open(Access::Read).unwrap().status().unwrap().notes;
+    assert!(notes[0].contains("events has unflushed events under another `lake` path"));
 
     fs::rename(project.path("copy"), project.path("lake")).unwrap();
     project.write("penstock.toml", "lake = './lake/'");
