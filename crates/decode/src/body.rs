@@ -44,7 +44,13 @@ impl Body {
             return Ok(None);
         }
         let layout =
-            Layout::of_head(&text[..text.len().min(HEAD_BYTES as usize)], labelled, target)?;
+            Layout::of_head(&text[..text.len().min(HEAD_BYTES as usize)], labelled, target)
+                .map_err(|error| match target.options.format.or(labelled) {
+                    Some(_) => error,
+                    None => Error::Unreadable(format!(
+                        "{error}. If it is not CSV, send its Content-Type"
+                    )),
+                })?;
         Ok(Some(Body { content, text, layout }))
     }
 

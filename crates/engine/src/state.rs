@@ -7,13 +7,14 @@ use futures::{StreamExt, TryStreamExt};
 use penstock_ingest::{PinnedTable, Stored, specs};
 use penstock_project::{Name, Table};
 use penstock_store::{Pinned, Snapshot, TableSpec};
-use penstock_timeline::{BEGINNING, Instant};
+use penstock_timeline::{BEGINNING, Instant, MINUTE};
 use penstock_views::{Materialized, Schedule, Standing, Standings};
 
 use crate::timekeeper::Reading;
 use crate::{Engine, history};
 
 const CONCURRENT_OPENS: usize = 16;
+const LONGEST_GRACE: i64 = MINUTE;
 
 pub(crate) struct State {
     /// In the order of the project's tables.
@@ -23,7 +24,7 @@ pub(crate) struct State {
     /// Read before any file is looked for, so that what was written by then is found.
     pub now: Instant,
     pub pause: Option<String>,
-    /// When each table's sources were last known to be read. A server's files lag until it has looked.
+    /// When each table's sources were last known to be read.
     pub read_through: Vec<Option<Instant>>,
 }
 
@@ -68,14 +69,9 @@ impl Engine {
     /// Views are pinned before their inputs, so none is seen ahead of those.
     pub(crate) fn state(&self) -> Result<State> {
         let Reading { now, pause } = self.timekeeper.read();
-        let read_at = |(at, table): (usize, &Table)| match &self.writer {
-            Some(writer) if self.serving.is_some() && !table.files.is_empty() => {
-                writer.tables[at].files_read_at()
-            }
-            _ => Some(now),
-        };
-        let read_through =
-            self.project.definitions.tables.iter().enumerate().map(read_at).collect();
+        let read_through = (0..self.project.definitions.tables.len())
+            .map(|at| self.read_through(at, now))
+            .collect();
         let (tables, derived) = match &self.writer {
             Some(writer) => writer.pin(),
             None => {
@@ -85,6 +81,27 @@ impl Engine {
             }
         };
         Ok(State { tables, derived, now, pause, read_through })
+    }
+
+    /// A server's files lag until it has looked at them.
+    fn read_through(&self, at: usize, now: Instant) -> Option<Instant> {
+        let Some(writer) = self.writer.as_ref().filter(|_| self.serving.is_some()) else {
+            return Some(now);
+        };
+        let has_files = !self.project.definitions.tables[at].files.is_empty();
+        let read_at = if has_files { writer.tables[at].files_read_at()? } else { now };
+        Some(read_at.min(self.awaiting_resends(at, now).unwrap_or(now)))
+    }
+
+    /// Producers that found no server get some time to send again what they have kept. Until then,
+    /// this gives the time that their table goes by.
+    pub(crate) fn awaiting_resends(&self, at: usize, now: Instant) -> Option<Instant> {
+        let grace = self.project.definitions.tables[at].wait.min(LONGEST_GRACE);
+        let held = self
+            .timekeeper
+            .without_outage(grace)
+            .filter(|held| *held < now && self.serving.is_some())?;
+        self.writer.as_ref()?.tables[at].intake.has_producers().then_some(held)
     }
 
     /// With the events that a server has acknowledged and not flushed, even if it was killed.

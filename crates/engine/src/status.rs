@@ -134,6 +134,9 @@ impl Engine {
                 Some(format!("{} and {} more are not loaded yet", file.name, more.len()))
             }
         });
+        let resends = self.awaiting_resends(at, state.now).filter(|_| !table.is_keyed());
+        let held_back_by = held_back_by
+            .or(resends.map(|_| "waiting for producers to resend what the outage held up".into()));
         let kind = if table.is_keyed() { Kind::KeyedTable } else { Kind::Table };
         // Only a server knows when it last found nothing unread.
         let is_known =

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use penstock_store::threads::lock;
-use penstock_timeline::{Clock, DAY, HOUR, Instant};
+use penstock_timeline::{Clock, DAY, Instant, SECOND};
 use serde::{Deserialize, Serialize};
 
 use crate::local::LocalState;
@@ -13,6 +13,7 @@ use crate::local::LocalState;
 const MAX_JUMP: i64 = 3 * DAY;
 /// Between processes, a jump looks just like a long rest.
 const MAX_REST: i64 = 200 * DAY;
+const NOTE_EVERY: i64 = 10 * SECOND;
 const FILE: &str = "clock.json";
 
 pub(crate) struct Timekeeper {
@@ -20,6 +21,8 @@ pub(crate) struct Timekeeper {
     /// Where a writer notes the time for the next process.
     notes_in: Option<LocalState>,
     belief: Mutex<Belief>,
+    /// By when the last writer had stopped, and the elapsed time at which this one started.
+    outage: Option<(Instant, i64)>,
 }
 
 struct Belief {
@@ -50,7 +53,8 @@ impl Timekeeper {
         let origin = noted.map(|note| note.believed - clock.elapsed());
         let tolerance = if noted.is_some_and(|note| note.is_paused) { MAX_JUMP } else { MAX_REST };
         let belief = Mutex::new(Belief { origin, tolerance, noted });
-        Timekeeper { clock, notes_in: writes.then(|| local.clone()), belief }
+        let outage = noted.map(|note| (note.believed + NOTE_EVERY, clock.elapsed()));
+        Timekeeper { clock, notes_in: writes.then(|| local.clone()), belief, outage }
     }
 
     pub fn read(&self) -> Reading {
@@ -76,14 +80,25 @@ impl Timekeeper {
     fn note(&self, belief: &mut Belief, believed: Instant, is_paused: bool) {
         let is_news = belief
             .noted
-            .is_none_or(|it| it.is_paused != is_paused || it.believed < believed - HOUR);
+            .is_none_or(|it| it.is_paused != is_paused || it.believed < believed - NOTE_EVERY);
         if let Some(local) = self.notes_in.as_ref().filter(|_| is_news) {
             let note =
                 serde_json::json!(belief.noted.insert(Note { format: 1, believed, is_paused }))
                     .to_string();
             // A project in a read-only folder can still be run.
-            let _ = local.create().and_then(|()| fs_err::write(local.folder.join(FILE), note));
+            let (path, draft) = (local.folder.join(FILE), local.folder.join("clock.tmp"));
+            let _ = local
+                .create()
+                .and_then(|()| fs_err::write(&draft, note))
+                .and_then(|()| fs_err::rename(draft, path));
         }
+    }
+
+    /// For the first `grace` of this process: the time as if there had been no outage before it.
+    pub fn without_outage(&self, grace: i64) -> Option<Instant> {
+        let (stopped_by, started) = self.outage?;
+        let uptime = self.clock.elapsed() - started;
+        (uptime < grace).then_some(stopped_by + uptime)
     }
 
     pub fn trust(&self) {

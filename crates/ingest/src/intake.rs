@@ -103,6 +103,12 @@ impl Intake {
         lock(&self.shared.contents).stored.clone()
     }
 
+    /// Whether the table has ever had a request.
+    pub fn has_producers(&self) -> bool {
+        let contents = lock(&self.shared.contents);
+        contents.last > 0 || !contents.stored.appended.ledger.flushed.is_empty()
+    }
+
     pub fn backlog(&self) -> Option<Backlog> {
         lock(&self.shared.contents).backlog()
     }
