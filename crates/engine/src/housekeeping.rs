@@ -41,7 +41,12 @@ impl Engine {
         for (name, place) in self.places() {
             let is_resting = pace == Pace::Continuous
                 && writer.troubles.is_backing_off(&name, Job::Housekeeping);
+            let owner = match place {
+                Place::Table { at, .. } => &self.project.definitions.tables[at].name,
+                Place::Derived(_) => &name,
+            };
             if writer.latest(place).version.is_none()
+                || writer.pacing.is_held_up(owner)
                 || is_resting && !vacuums
                 || self.winding_down.is_cancelled()
             {

@@ -1,8 +1,10 @@
 //! How a server's passes share the work. They go one after another, but one that is held up by a
 //! long load or refresh is overtaken by the next, which leaves that relation to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Mutex, RwLock};
+use std::time::Instant;
 
 use penstock_project::Name;
 use penstock_store::threads::lock;
@@ -27,7 +29,8 @@ pub(crate) struct Pacing {
 struct State {
     next_pass: i64,
     has_passed: bool,
-    busy: HashSet<Name>,
+    /// Since when each relation has been claimed.
+    busy: HashMap<Name, Instant>,
     /// Until when each table's files are left alone, and under `None` all restatements.
     rests: HashMap<Option<Name>, i64>,
 }
@@ -54,16 +57,20 @@ impl Pacing {
     }
 
     pub fn claim(&self, relation: &Name) -> Option<Claim<'_>> {
-        let is_free = lock(&self.state).busy.insert(relation.clone());
-        is_free.then(|| Claim(self, relation.clone()))
+        let mut state = lock(&self.state);
+        let Entry::Vacant(free) = state.busy.entry(relation.clone()) else { return None };
+        free.insert(Instant::now());
+        Some(Claim(self, relation.clone()))
     }
 
     pub fn is_idle(&self) -> bool {
         lock(&self.state).busy.is_empty()
     }
 
-    pub fn is_claimed(&self, relation: &Name) -> bool {
-        lock(&self.state).busy.contains(relation)
+    /// Whether its committer is in a long load or refresh, which nothing else should wait for.
+    pub fn is_held_up(&self, relation: &Name) -> bool {
+        let claimed_at = lock(&self.state).busy.get(relation).copied();
+        claimed_at.is_some_and(|it| it.elapsed().as_micros() as i64 >= OVERTAKEN_AFTER)
     }
 
     pub fn rest(&self, table: Option<&Name>, worked: i64, now: i64) {

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use penstock_ingest::{LoadReport, Progress, Selection};
 use penstock_store::Snapshot;
 use penstock_store::threads::lock;
-use penstock_timeline::{NULL_TIME, Range, RangeSet};
+use penstock_timeline::{NULL_TIME, Range};
 use penstock_views::{RefreshReport, Schedule, Standings, refresh};
 
 use crate::state::{Place, State};
@@ -153,7 +153,7 @@ impl Pass<'_> {
             return Vec::new();
         }
         waiting.retain(|&at| {
-            self.writer.pacing.is_claimed(&tables[at].name)
+            self.writer.pacing.is_held_up(&tables[at].name)
                 || self.writer.troubles.is_backing_off(&tables[at].name, Job::Flush)
                 || self.engine.flush(at).is_err()
         });
@@ -179,9 +179,6 @@ impl Pass<'_> {
             if !restates {
                 schedule.due = schedule.due.subtract(&schedule.state.published);
             }
-            if schedule.is_overtaken {
-                schedule.due = RangeSet::default();
-            }
             schedule
         };
         let (mut schedule, started) = (plan(&snapshot), engine.stopwatch());
@@ -196,6 +193,12 @@ impl Pass<'_> {
         if let Some(_claim) = self.writer.pacing.claim(&view.name).filter(|_| has_work && may_work)
         {
             let attempt = |current: &mut Arc<Snapshot>| {
+                // A later pass has refreshed it meanwhile, from inputs that may be newer than these.
+                if self.pace == Pace::Continuous
+                    && current.ledger.consumed != snapshot.ledger.consumed
+                {
+                    return Ok(());
+                }
                 schedule = plan(current);
                 let session = &engine.session.until(&engine.winding_down);
                 let refreshed = refresh(
@@ -209,7 +212,7 @@ impl Pass<'_> {
                 );
                 snapshot = current.clone();
                 done = refreshed?;
-                // A failed rebuild commits nothing, so like a lack of memory it is tried after a pause.
+                // A failed rebuild commits nothing, so like a lack of memory it needs a pause.
                 let passing =
                     done.error.as_ref().filter(|_| schedule.is_rebuild || done.lacked_memory);
                 passing.map_or(Ok(()), |error| Err(anyhow!("{error}")))

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use penstock_project::Name;
+use penstock_query::Stop;
 use penstock_store::threads::lock;
 use penstock_timeline::{Clock, MILLISECOND, SECOND};
 
@@ -33,6 +34,8 @@ impl Job {
 
 pub(crate) struct Troubles {
     clock: Arc<dyn Clock>,
+    /// A job that is given up for this has not failed.
+    winding_down: Stop,
     failing: Mutex<BTreeMap<(Name, Job), Trouble>>,
 }
 
@@ -43,8 +46,8 @@ struct Trouble {
 }
 
 impl Troubles {
-    pub fn new(clock: Arc<dyn Clock>) -> Self {
-        Troubles { clock, failing: Mutex::default() }
+    pub fn new(clock: Arc<dyn Clock>, winding_down: Stop) -> Self {
+        Troubles { clock, winding_down, failing: Mutex::default() }
     }
 
     pub fn is_backing_off(&self, relation: &Name, job: Job) -> bool {
@@ -65,6 +68,7 @@ impl Troubles {
             (lock(&self.failing), (relation.clone(), job), self.clock.elapsed());
         match (&outcome, failing.remove(&key)) {
             (Ok(_), None) => {}
+            (Err(_), _) if self.winding_down.is_cancelled() => {}
             (Ok(_), Some(_)) => tracing::info!(%relation, job = job.name(), "works again"),
             (Err(error), earlier) => {
                 let delay = earlier.map_or(FIRST_DELAY, |it| LONGEST_DELAY.min(2 * it.delay));

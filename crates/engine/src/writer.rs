@@ -104,7 +104,7 @@ impl Writer {
             derived: derived.map(|snapshot| (Committer::default(), Mutex::new(snapshot))).collect(),
             custody,
             budget,
-            troubles: Troubles::new(engine.session.lake.clock.clone()),
+            troubles: Troubles::new(engine.session.lake.clock.clone(), engine.winding_down.clone()),
             pacing: Pacing::default(),
             next_vacuum: Mutex::new(i64::MIN),
             is_retired: false.into(),

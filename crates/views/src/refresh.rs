@@ -63,8 +63,7 @@ pub fn refresh(
         .start(&format!("refreshing {}", view.name), slices.iter().map(|slice| slice.bytes).sum());
     let mut groups = group(slices, if schedule.is_rebuild { u64::MAX } else { COMMIT_BYTES });
     groups.truncate(most_commits);
-    let is_redescribed =
-        !schedule.is_rebuild && !schedule.is_overtaken && snapshot.spec != view.spec;
+    let is_redescribed = !schedule.is_rebuild && snapshot.spec != view.spec;
     if groups.is_empty() && is_redescribed {
         groups.push(Vec::new());
     }

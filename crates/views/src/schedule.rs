@@ -50,8 +50,6 @@ impl Standing {
 pub struct Schedule {
     /// Stored rows are of another definition, and all go in one commit.
     pub is_rebuild: bool,
-    /// Another pass has refreshed it from later inputs than these.
-    pub is_overtaken: bool,
     /// The stored state, less what the inputs' changes have made stale.
     pub state: ViewState,
     pub open: RangeSet,
@@ -102,14 +100,7 @@ impl Schedule {
             true => reach(&|scan, input| scan.map.is_bounded().then(|| input.occupied.clone())),
             false => RangeSet::all(),
         };
-        let is_overtaken = view.scans.iter().any(|scan| {
-            let (input, consumed) =
-                (&inputs[&scan.input].pinned.snapshot, &snapshot.ledger.consumed);
-            consumed
-                .get(&scan.input.to_string())
-                .is_some_and(|it| it.table_id == input.id && Some(it.version) > input.version)
-        });
-        Schedule { is_rebuild, is_overtaken, state, open, blocked, due, settled, resting, occupied }
+        Schedule { is_rebuild, state, open, blocked, due, settled, resting, occupied }
     }
 
     /// The end of what has been published without a gap. A restatement does not move it back.
