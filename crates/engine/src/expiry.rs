@@ -60,7 +60,7 @@ impl Engine {
         Ok(())
     }
 
-    /// The floor moves in steps, so that the files that straddle it are rewritten now and then only.
+    /// The floor moves in steps, so that the files that straddle it are seldom rewritten.
     fn floor_step(&self, place: Place, retention: Period) -> Bucket {
         if let Some(time) = self.view_at(place).and_then(|view| view.time) {
             return time.interval;
@@ -144,7 +144,7 @@ impl Engine {
         })
     }
 
-    /// Writes into a view's own ledger what has frozen, so that it outlives even its inputs' tables.
+    /// Writes what has frozen into a view's own ledger, where it outlives its inputs' tables.
     pub(crate) fn record_frozen(&self, place: Place) -> Result<()> {
         let (Some(view), writer) = (self.view_at(place), self.writer()?) else { return Ok(()) };
         let place_of =

@@ -187,7 +187,7 @@ impl Engine {
         })
     }
 
-    /// The relations that a statement reads itself or through plain views. `None` if it may need all.
+    /// What a statement reads itself or through plain views. `None` if it may need everything.
     fn named_by(&self, statement: &ast::Statement) -> Option<HashSet<Name>> {
         let names = |read: Vec<ast::ObjectName>| {
             read.into_iter().filter_map(|it| Some(Name::from_sql(&it)?.without_live()))

@@ -1,4 +1,5 @@
-//! File loads and requests, each stored once. SQL stays behind the [`RowRules`] and [`Sorter`] traits.
+//! File loads and requests, each stored once.
+//! SQL stays behind the [`RowRules`] and [`Sorter`] traits.
 
 mod content;
 mod events;

@@ -89,8 +89,8 @@ impl Door {
 }
 
 impl Server {
-    /// Catches SIGTERM and SIGINT from now on. The result blocks until one comes, or its argument is
-    /// cancelled.
+    /// Catches SIGTERM and SIGINT from now on. The result blocks until one comes, or its
+    /// argument is cancelled.
     pub fn signals(&self) -> Result<impl FnMut(&CancellationToken) + Send + use<>> {
         use tokio::signal::unix::{SignalKind, signal};
         let (runtime, _context) = (self.runtime.handle().clone(), self.runtime.enter());

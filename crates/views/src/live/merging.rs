@@ -84,7 +84,7 @@ impl<'a> Mergeable<'a> {
         Some(Mergeable { aggregate, scan, table, calls, results })
     }
 
-    /// The results for `rows` together with the rows behind the `earlier` results, in the same form.
+    /// The partial results for `rows`, merged with the `earlier` ones.
     pub fn partial(&self, rows: Pinned, earlier: Vec<LogicalPlan>) -> Result<LogicalPlan> {
         let mut table = self.table.clone();
         table.pinned = rows;
