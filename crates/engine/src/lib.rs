@@ -174,6 +174,8 @@ impl Engine {
             anyhow::Ok(Serving { session, partials: Partials::default(), _runtime: runtime })
         });
         let local = LocalState::of(&project, host.disk.clone());
+        let rules = project.definitions.tables.iter().map(|table| Rules::new(&session, table));
+        let rules = rules.collect::<Result<Vec<_>, _>>()?;
         let mut engine = Engine {
             views: compile(&session, &project.definitions)?,
             timekeeper: match previous {
@@ -190,7 +192,7 @@ impl Engine {
             _runtime: runtime,
         };
         engine.check_retentions()?;
-        engine.writer = custody.map(|custody| Writer::open(&engine, custody)).transpose()?;
+        engine.writer = custody.map(|custody| Writer::open(&engine, custody, rules)).transpose()?;
         if access == Access::Serve {
             engine.apply_definitions()?;
         }
@@ -217,9 +219,6 @@ impl Engine {
 
 fn compile(session: &Session, definitions: &Definitions) -> Result<Vec<Materialized>> {
     let (mut catalog, lake) = (Catalog::default(), &session.lake);
-    for table in &definitions.tables {
-        Rules::new(session, table)?;
-    }
     let tables = definitions.tables.iter().flat_map(|table| specs(table, lake.zone));
     for (name, spec) in tables.chain(history::specs(lake.zone)) {
         let empty = Snapshot::unborn(lake, &name.schema, &name.name, spec);

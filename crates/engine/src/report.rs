@@ -40,6 +40,12 @@ pub struct ViewRun {
 }
 
 impl RunReport {
+    /// With what applying the definitions did to each table.
+    pub(crate) fn with_changes(mut self, changes: Vec<Vec<String>>) -> Self {
+        self.tables.iter_mut().zip(changes).for_each(|(table, changes)| table.changes = changes);
+        self
+    }
+
     /// Each relation that failed, and why.
     pub fn failures(&self) -> impl Iterator<Item = (&str, String)> {
         let tables = self

@@ -21,8 +21,7 @@ impl Engine {
     /// dependents.
     pub fn run(&self, progress: &dyn Progress) -> Result<RunReport> {
         let changes = self.check_definitions(&self.state()?)?;
-        let mut report = self.refresh_all(progress)?;
-        report.tables.iter_mut().zip(changes).for_each(|(table, changes)| table.changes = changes);
+        let mut report = self.refresh_all(progress)?.with_changes(changes);
         report.chores = self.keep_house(Pace::Thorough)?;
         Ok(report)
     }

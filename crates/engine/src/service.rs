@@ -2,7 +2,6 @@
 //! set of definitions to the next.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -10,7 +9,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use penstock_ingest::{LoadReport, Progress};
+use penstock_ingest::{Folder, LoadReport, Progress};
 use penstock_project::{OnChange, Project};
 use penstock_store::threads::lock;
 use tokio::sync::watch;
@@ -29,7 +28,6 @@ const FIRST_PASS_AWAITED: Duration = Duration::from_secs(10);
 type Sources = Vec<(String, String)>;
 
 pub struct Service {
-    root: PathBuf,
     environment: Option<String>,
     host: Host,
     engine: watch::Sender<Arc<Engine>>,
@@ -50,11 +48,9 @@ struct Running {
 
 impl Service {
     /// Recovers the log and applies the definitions.
-    pub fn start(root: &Path, environment: Option<&str>, host: &Host) -> Result<Arc<Self>> {
-        let project = Project::read(root, environment)?;
-        let (root, sources) = (project.root.clone(), project.sources.clone());
+    pub fn start(project: Project, environment: Option<&str>, host: &Host) -> Result<Arc<Self>> {
+        let sources = project.sources.clone();
         let service = Service {
-            root,
             environment: environment.map(String::from),
             host: host.clone(),
             engine: watch::Sender::new(Engine::new(project, Access::Serve, host, None)?.into()),
@@ -130,9 +126,7 @@ impl Service {
         let changes = self.reload(&mut running)?;
         let engine = self.engine();
         trusts_clock.then(|| engine.trust_clock());
-        let mut report = engine.run(progress)?;
-        report.tables.iter_mut().zip(changes).for_each(|(table, changes)| table.changes = changes);
-        Ok(report)
+        Ok(engine.run(progress)?.with_changes(changes))
     }
 
     pub fn load(
@@ -152,8 +146,8 @@ impl Service {
         let (mut seen, mut tried) =
             (None, lock(&self.running).as_ref().map(|it| Ok(it.sources.clone())));
         Periodic::start(WATCH_EVERY, move || {
-            let lake = service.engine().folder.lake.clone();
-            let sources = Some(Project::sources(&service.root, &lake).map_err(|it| it.to_string()));
+            let Folder { root, lake } = &service.engine().folder;
+            let sources = Some(Project::sources(root, lake).map_err(|it| it.to_string()));
             // An editor may save in steps, so a text must be seen twice.
             if std::mem::replace(&mut seen, sources.clone()) == sources && sources != tried {
                 tried = sources;
@@ -174,8 +168,8 @@ impl Service {
 
     fn replace_engine(&self, running: &mut Option<Running>) -> Result<Vec<Vec<String>>> {
         let sources = running.as_ref().context("the server is stopping")?.sources.clone();
-        let (project, old) =
-            (Project::read(&self.root, self.environment.as_deref())?, self.engine());
+        let old = self.engine();
+        let project = Project::read(&old.project.root, self.environment.as_deref())?;
         if project.sources == sources {
             return Ok(Vec::new());
         }

@@ -150,11 +150,16 @@ impl Engine {
             }
         }
         let is_needed = |name: &Name| needed.contains(name);
-        let views = self.views.iter().zip(&state.derived).filter(|(view, _)| is_needed(&view.name));
-        let partials = self.serving.as_ref().map(|serving| &serving.partials);
-        let live =
-            Live::new(&session, self.table_standings(&state, is_needed, |_| true), views, partials);
-        let plan = live.expand(&plan).map_err(query_error)?;
+        let optimized = if scanned.iter().any(|(_, is_live)| *is_live) {
+            let views =
+                self.views.iter().zip(&state.derived).filter(|(view, _)| is_needed(&view.name));
+            let partials = self.serving.as_ref().map(|serving| &serving.partials);
+            let tables = self.table_standings(&state, is_needed, |_| true);
+            Live::new(&session, tables, views, partials).expand(&plan)
+        } else {
+            session.optimize(&plan)
+        };
+        let plan = optimized.map_err(query_error)?;
         let start = |effort| {
             file_rejects.take();
             let mut rows = session.execute(&plan, effort)?;

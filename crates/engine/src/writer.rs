@@ -71,7 +71,7 @@ impl TableSlot {
 }
 
 impl Writer {
-    pub fn open(engine: &Engine, custody: Arc<Custody>) -> Result<Self> {
+    pub fn open(engine: &Engine, custody: Arc<Custody>, rules: Vec<Rules>) -> Result<Self> {
         let (settings, definitions) = (engine.settings(), &engine.project.definitions.tables);
         if engine.serving.is_some() {
             engine.local.create()?;
@@ -84,20 +84,18 @@ impl Writer {
             disks,
         ));
         let logs = engine.local.logs()?;
-        let slot = |(table, stored): (&Table, Stored)| {
+        let slot = |((table, stored), rules): ((&Table, Stored), Rules)| {
             let counters = custody.metrics.events_of(&table.name);
             let count =
                 move |it: &crate::Receipt| counters.add(it.accepted, it.rejected, it.duplicate);
             Ok(TableSlot {
                 committer: Committer::default(),
                 intake: Intake::open(stored, &logs, &budget, Box::new(count))?,
-                intaker: Some(Rules::new(&engine.session, table)?)
-                    .filter(|it| !it.is_volatile)
-                    .map(|rules| engine.new_intaker(table, rules)),
+                intaker: (!rules.is_volatile).then(|| engine.new_intaker(table, rules)),
                 files_read_at: Mutex::default(),
             })
         };
-        let tables = definitions.iter().zip(engine.open_tables(definitions)?).map(slot);
+        let tables = definitions.iter().zip(engine.open_tables(definitions)?).zip(rules).map(slot);
         let derived = engine.open_all(engine.derived_specs())?.into_iter();
         Ok(Writer {
             tables: tables.collect::<Result<_>>()?,

@@ -21,11 +21,12 @@ pub fn run<T>(
     beside: impl FnOnce(&str) -> Result<T>,
 ) -> Result<()> {
     let root = Path::new(".");
-    let mut settings = Project::read(root, environment)?.settings.http;
+    let project = Project::read(root, environment)?;
+    let mut settings = project.settings.http.clone();
     settings.address = options.http.clone().unwrap_or(settings.address);
     let door = Door::open(&settings, root)?;
     start_logs(options.log_format, level);
-    let service = Service::start(root, environment, host)?;
+    let service = Service::start(project, environment, host)?;
     let socket = Socket::open(environment, &service)?;
     let watch = options.watch.then(|| service.watch()).transpose()?;
     let mut server = door.serve(service.clone(), host.threads)?;
