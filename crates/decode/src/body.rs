@@ -7,7 +7,6 @@ use penstock_project::Format;
 use penstock_timeline::Instant;
 
 use crate::chunks::CHUNK_BYTES;
-use crate::json::Framing;
 use crate::layout::HEAD_BYTES;
 use crate::{
     Chunk, Compression, Decoded, Decoder, Error, Layout, MAX_RECORD_BYTES, Piece, Source, Target,
@@ -55,7 +54,7 @@ impl Body {
     }
 
     pub fn of_json_lines(content: Bytes) -> Self {
-        Body { text: content.clone(), content, layout: Layout::Json(Framing::Lines) }
+        Body { text: content.clone(), content, layout: Layout::json_lines() }
     }
 
     /// How many bytes of the content come before the text, if the text is the rest of it.
@@ -71,6 +70,12 @@ impl Body {
             Layout::Csv(csv) => csv.body_offset as usize,
             _ => 0,
         }
+    }
+
+    /// The positions of the members that a CSV header names.
+    pub fn columns_in_header(&self, target: &Target) -> Vec<usize> {
+        let Layout::Csv(csv) = &self.layout else { return Vec::new() };
+        csv.names.iter().filter_map(|name| crate::csv::column_for(name, &target.members)).collect()
     }
 
     /// Hands `visit` the rows piece by piece, each with its offset in the text.

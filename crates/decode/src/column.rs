@@ -172,7 +172,7 @@ impl Column {
         self.resize_values(rows);
     }
 
-    fn truncate(&mut self, rows: usize) {
+    pub fn truncate(&mut self, rows: usize) {
         while self.nulls.pop_if(|run| run.rows.start >= rows).is_some() {}
         if let Some(run) = self.nulls.last_mut() {
             run.rows.end = run.rows.end.min(rows);

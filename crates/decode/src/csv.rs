@@ -3,6 +3,7 @@ mod header;
 
 pub(crate) use dialect::{Cell, Dialect};
 pub use header::CsvLayout;
+pub(crate) use header::column_for;
 
 use crate::Target;
 use crate::decoded::Span;
@@ -20,7 +21,7 @@ pub(crate) struct CsvReader {
 
 impl CsvReader {
     pub fn new(layout: &CsvLayout, target: &Target) -> Self {
-        let slot = |name: &String| Slot::new(name, header::column_for(name, &target.members));
+        let slot = |name: &String| Slot::new(name, column_for(name, &target.members));
         CsvReader {
             layout: layout.clone(),
             slots: layout.names.iter().map(slot).collect(),

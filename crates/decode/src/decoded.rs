@@ -13,6 +13,8 @@ pub struct Decoded<'a> {
     pub absent: Vec<Option<BooleanBuffer>>,
     /// Each row's undeclared fields, as a JSON object.
     pub extra: ArrayRef,
+    /// For CSV: the header line, which is empty if there is none.
+    pub header: Option<Arc<str>>,
     pub(crate) origin: Origin<'a>,
     pub(crate) spans: Vec<Span>,
     pub(crate) rejects: Vec<(Span, String)>,
@@ -26,6 +28,7 @@ pub struct Reject {
     pub line: u64,
     /// Its bytes within its piece of input.
     pub place: Range<usize>,
+    pub header: Option<Arc<str>>,
 }
 
 pub(crate) enum Origin<'a> {
@@ -88,7 +91,8 @@ impl Decoded<'_> {
                 }
                 Origin::Rows { first_row, .. } => first_row + span.start as u64,
             };
-            Reject { raw: self.record(span).into_owned(), reason, line, place: span.bytes() }
+            let (raw, header) = (self.record(span).into_owned(), self.header.clone());
+            Reject { raw, reason, line, place: span.bytes(), header }
         };
         rejects.into_iter().map(locate).collect()
     }

@@ -1,7 +1,9 @@
+use std::sync::Arc;
+
 use penstock_timeline::Instant;
 
 use crate::csv::CsvReader;
-use crate::decoded::Origin;
+use crate::decoded::{Origin, Span};
 use crate::json::{self, Framing};
 use crate::nginx::NginxReader;
 use crate::pattern::PatternReader;
@@ -14,6 +16,7 @@ pub struct Decoder {
     rows: Rows,
     reader: Reader,
     newline: u8,
+    header: Option<Arc<str>>,
 }
 
 enum Reader {
@@ -36,26 +39,59 @@ impl Decoder {
             Layout::Regex(pattern) => Reader::Regex(PatternReader::new(pattern, &target.members)),
             Layout::Parquet => Reader::Parquet,
         };
-        Decoder { rows: Rows::new(target), reader, newline: layout.newline() }
+        let header = match layout {
+            Layout::Csv(csv) => Some(String::from_utf8_lossy(&csv.header_line).into()),
+            _ => None,
+        };
+        Decoder { rows: Rows::new(target), reader, newline: layout.newline(), header }
     }
 
     /// `buffer` is the one that the piece was read into.
     pub fn decode<'a>(&mut self, piece: &'a Piece, buffer: &'a [u8]) -> Result<Decoded<'a>, Error> {
-        let rows = &mut self.rows;
         let chunk = match piece {
             Piece::Text(chunk) => chunk,
-            Piece::Rows { batch, first_row } => return Ok(parquet::read(batch, *first_row, rows)?),
+            Piece::Rows { batch, first_row } => {
+                return Ok(parquet::read(batch, *first_row, &mut self.rows)?);
+            }
         };
         let bytes = &buffer[..chunk.length];
-        match &mut self.reader {
+        self.reader.read(bytes, chunk.offset, &mut self.rows);
+        self.finish(bytes, chunk.first_line)
+    }
+
+    pub(crate) fn decode_each<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        spans: &[Span],
+    ) -> Result<Decoded<'a>, Error> {
+        const PAST_ANY_HEADER: u64 = u64::MAX;
+        for span in spans {
+            let record = &bytes[span.bytes()];
+            if let Reader::Json(framing) = &mut self.reader {
+                *framing =
+                    if record.contains(&b'\n') { Framing::Documents } else { Framing::Lines };
+            }
+            self.rows.one_record(*span, |rows| self.reader.read(record, PAST_ANY_HEADER, rows));
+        }
+        self.finish(bytes, 1)
+    }
+
+    fn finish<'a>(&mut self, bytes: &'a [u8], first_line: u64) -> Result<Decoded<'a>, Error> {
+        let decoded =
+            self.rows.finish(Origin::Text { bytes, first_line, newline: self.newline })?;
+        Ok(Decoded { header: self.header.clone(), ..decoded })
+    }
+}
+
+impl Reader {
+    fn read(&mut self, bytes: &[u8], offset: u64, rows: &mut Rows) {
+        match self {
             Reader::Json(framing) => json::read(bytes, *framing, rows),
-            Reader::Csv(reader) => reader.read(bytes, chunk.offset, rows),
+            Reader::Csv(reader) => reader.read(bytes, offset, rows),
             Reader::Nginx(reader) => reader.read(bytes, rows),
             Reader::Syslog(reader) => reader.read(bytes, rows),
             Reader::Regex(reader) => reader.read(bytes, rows),
-            Reader::Parquet => return Err(Error::Unreadable("Parquet is not text".into())),
+            Reader::Parquet => unreachable!("Parquet comes as rows"),
         }
-        let origin = Origin::Text { bytes, first_line: chunk.first_line, newline: self.newline };
-        Ok(rows.finish(origin)?)
     }
 }

@@ -28,6 +28,10 @@ impl Layout {
         Self::of_head(&head(path)?, Format::from_path(path), target)
     }
 
+    pub fn json_lines() -> Self {
+        Layout::Json(Framing::Lines)
+    }
+
     /// `labelled` is the format that the content's name or media type gives.
     pub(crate) fn of_head(
         head: &[u8],

@@ -3,6 +3,7 @@
 //! A [`Chunker`] cuts a file at record boundaries, which is cheap and sequential. Any number of
 //! [`Decoder`]s then turn the chunks into columns, directed by the table's schema.
 
+mod again;
 mod body;
 mod chunks;
 mod column;
@@ -24,8 +25,9 @@ mod text;
 mod value;
 
 use penstock_project::{InputOptions, Member, Table};
-use penstock_timeline::Zone;
+use penstock_timeline::{Instant, Zone};
 
+pub use again::Records;
 pub use body::{Body, MAX_CONTENT_BYTES};
 pub use chunks::{Chunk, Chunker};
 pub use decoded::{Decoded, Reject};
@@ -38,6 +40,12 @@ pub use value::time::TimeParser;
 
 /// The longest record. A longer one fails its file, as it is no line-based input at all.
 pub const MAX_RECORD_BYTES: usize = 64 << 20;
+
+/// A time as a user gives it in an option or an argument.
+pub fn parse_time(text: &str, zone: Zone) -> Result<Instant, String> {
+    let time = TimeParser::new(zone, &InputOptions::default()).instant(text.as_bytes());
+    time.map_err(|_| format!("`{text}` is not a time such as 2024-03-01 or 2024-03-01T12:00:00Z"))
+}
 
 /// What input is decoded into.
 #[derive(Clone, Debug)]

@@ -151,9 +151,21 @@ impl<'a> Converted<'a> {
     }
 }
 
+/// As it would be read from the Parquet file, so that a replay gives the same values.
 pub(crate) fn row_as_json(batch: &RecordBatch, row: usize) -> Vec<u8> {
+    let column = |(field, values): (&FieldRef, &ArrayRef)| {
+        let (value, kind) = (values.slice(row, 1), values.data_type());
+        let text = (kind.is_floating() || *kind == DataType::Binary)
+            .then(|| cast(&value, &DataType::Utf8).ok());
+        let is_better = |text: &ArrayRef| {
+            let text = text.as_string::<i32>().iter().flatten().next();
+            text.is_some_and(|it| !kind.is_floating() || matches!(it, "NaN" | "inf" | "-inf"))
+        };
+        (field.name().clone(), text.flatten().filter(is_better).unwrap_or(value))
+    };
+    let columns = batch.schema_ref().fields().iter().zip(batch.columns()).map(column);
     let mut writer = arrow::json::Writer::<_, LineDelimited>::new(Vec::new());
-    match writer.write(&batch.slice(row, 1)) {
+    match RecordBatch::try_from_iter(columns).and_then(|row| writer.write(&row)) {
         Ok(()) => writer.into_inner().trim_ascii_end().into(),
         Err(error) => error.to_string().into(),
     }

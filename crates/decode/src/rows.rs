@@ -117,6 +117,19 @@ impl Rows {
         self.extra.clear();
     }
 
+    /// Makes what `read` adds one row or one reject, at `span`.
+    pub fn one_record(&mut self, span: Span, read: impl FnOnce(&mut Rows)) {
+        let (row, rejects) = (self.row(), self.rejects.len());
+        read(self);
+        let reason = self.rejects.drain(rejects..).next().map(|(_, reason)| reason);
+        let reason = reason.or_else(|| (self.row() != row + 1).then(|| "not one record".into()));
+        self.spans.truncate(row);
+        let Some(reason) = reason else { return self.spans.push(span) };
+        self.record.truncate(row);
+        self.extras.truncate(row.min(self.extras.len));
+        self.rejects.push((span, reason));
+    }
+
     pub fn finish<'a>(&mut self, origin: Origin<'a>) -> Result<Decoded<'a>, ArrowError> {
         let rows = self.row();
         let columns = &mut self.record.columns;
@@ -127,6 +140,7 @@ impl Rows {
                 .map(|column| column.finish(rows))
                 .collect::<Result<_, _>>()?,
             extra: self.extras.finish(rows)?,
+            header: None,
             origin,
             spans: std::mem::replace(&mut self.spans, Vec::with_capacity(rows + rows / 16)),
             rejects: std::mem::take(&mut self.rejects),

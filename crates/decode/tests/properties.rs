@@ -15,7 +15,7 @@ type Row = (Option<i64>, Option<String>);
 fn decode_with(options: &str, content: &[u8], mut visit: impl FnMut(Decoded)) -> Result<(), Error> {
     let columns = "n BIGINT, s TEXT, o STRUCT<a ARRAY<DOUBLE>, t TIMESTAMP>, d DECIMAL(9, 2), ts TIMESTAMP, j JSON, f DOUBLE";
     let sql = SourceFile::new("test.sql", format!("CREATE TABLE t ({columns}) WITH ({options})"));
-    let target = Target::of(&Definitions::parse(&[sql]).unwrap().tables[0], Zone::UTC);
+    let target = Target::of(&Definitions::parse(&[sql], "".as_ref()).unwrap().tables[0], Zone::UTC);
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, content).unwrap();
     let layout = Arc::new(Layout::of_file(file.path(), &target)?);

@@ -4,6 +4,7 @@ use anyhow::Result;
 use penstock_project::{Diagnostic, Name};
 use penstock_store::{Snapshot, instants};
 use penstock_timeline::{BEGINNING, Bucket, Instant, Period, Range, RangeSet};
+use penstock_views::{Scan, Schedule};
 use serde::Serialize;
 
 use crate::state::{Forecast, Place};
@@ -17,7 +18,7 @@ pub struct Expiry {
 }
 
 fn before(floor: Instant) -> RangeSet {
-    Range::new(BEGINNING, floor).into()
+    Range::before(floor).into()
 }
 
 impl Engine {
@@ -43,9 +44,8 @@ impl Engine {
             .map(|(name, _)| name)
             .collect();
         for view in &self.views {
-            let needs_past = |scan: &&penstock_views::Scan| {
-                scan.map.earliest.is_none() && expiring.contains(&scan.input)
-            };
+            let needs_past =
+                |scan: &&Scan| scan.map.earliest.is_none() && expiring.contains(&scan.input);
             if let Some(scan) = view.scans.iter().find(needs_past) {
                 let why = scan.cause.as_deref().unwrap_or("nothing bounds its time from below");
                 let message = format!(
@@ -101,12 +101,19 @@ impl Engine {
         forecast: &Forecast,
     ) -> Option<&Name> {
         let needs = |(at, view): &(usize, &penstock_views::Materialized)| {
-            view.scans.iter().filter(|scan| scan.input == *input).any(|scan| {
-                !view
-                    .affected(scan, &before(floor))
-                    .subtract(&forecast.schedule(*at).state.current)
-                    .is_empty()
-            })
+            let Schedule { state, is_withdrawn, .. } = forecast.schedule(*at);
+            let done = state.current.subtract(&state.backfill.left);
+            let lacks =
+                |scan: &Scan| !view.affected(&scan.map, &before(floor)).subtract(&done).is_empty();
+            // What the definition that is rolled back to needs is not known.
+            let did_read = *is_withdrawn
+                && forecast.standings[&view.name]
+                    .pinned
+                    .snapshot
+                    .ledger
+                    .consumed
+                    .contains_key(&input.to_string());
+            did_read || view.scans.iter().filter(|scan| scan.input == *input).any(lacks)
         };
         self.views.iter().enumerate().find(needs).map(|(_, view)| &view.name)
     }
@@ -153,8 +160,7 @@ impl Engine {
             place_of(input).map(|it| writer.latest(it).expired()).unwrap_or_default()
         });
         let is_news = |table: &Snapshot| {
-            let stored = table.ledger.view.as_ref().filter(|it| it.definition == view.definition);
-            stored.is_some_and(|it| !frozen.subtract(&it.frozen).is_empty())
+            view.own_state(table).is_some_and(|it| !frozen.subtract(&it.frozen).is_empty())
         };
         if !is_news(&writer.latest(place)) {
             return Ok(());

@@ -4,9 +4,10 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use arrow::datatypes::{Field, Schema};
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use arrow::json::ReaderBuilder;
-use penstock_ingest::LoadReport;
+use penstock_ingest::{LoadReport, ReplayReport};
 use penstock_project::ColumnType::{self, BigInt, Double, Text, Timestamp};
 use penstock_project::{Name, Settings};
 use penstock_store::threads::lock;
@@ -79,11 +80,23 @@ pub(crate) fn retentions(settings: &Settings) -> [Period; 3] {
 }
 
 pub(crate) fn specs(zone: Zone) -> impl Iterator<Item = (Name, TableSpec)> {
-    names().zip(TABLES).map(move |(name, (_, columns))| {
-        let fields: Vec<_> =
-            columns.iter().map(|(name, kind)| Field::new(*name, kind.arrow(zone), true)).collect();
-        (name, TableSpec::new(Arc::new(Schema::new(fields)), Some(columns[0].0)))
-    })
+    let spec = move |(_, columns): (_, &[(&str, ColumnType)])| {
+        TableSpec::new(schema(columns, zone), Some(columns[0].0))
+    };
+    names().zip(TABLES.map(spec))
+}
+
+pub(crate) fn schema(columns: &[(&str, ColumnType)], zone: Zone) -> SchemaRef {
+    let fields = columns.iter().map(|(name, kind)| Field::new(*name, kind.arrow(zone), true));
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+pub(crate) fn batch_of(rows: &[Value], spec: &TableSpec) -> Result<Option<RecordBatch>> {
+    let mut decoder = ReaderBuilder::new(spec.schema.clone())
+        .with_batch_size(rows.len().max(1))
+        .build_decoder()?;
+    decoder.serialize(rows)?;
+    Ok(decoder.flush()?)
 }
 
 /// The rows that are not written yet.
@@ -184,24 +197,58 @@ impl Engine {
         }
     }
 
+    pub(crate) fn note_replay(
+        &self,
+        table: &Name,
+        started: Stopwatch,
+        replayed: &Result<ReplayReport>,
+    ) {
+        let (rows, error) =
+            (replayed.as_ref().ok(), replayed.as_ref().err().map(|it| format!("{it:#}")));
+        self.custody().inspect(|it| {
+            it.note_run(
+                table,
+                "replay",
+                &started,
+                rows.map(|it| it.accepted),
+                None,
+                error.as_deref(),
+            )
+        });
+    }
+
+    pub(crate) fn note_rollback(&self, view: &Name, started: Stopwatch, rows: u64) {
+        self.custody()
+            .inspect(|it| it.note_run(view, "rollback", &started, Some(rows), None, None));
+    }
+
     pub(crate) fn note_refresh(&self, view: &Name, started: Stopwatch, done: &RefreshReport) {
         let Some(custody) = self.custody() else { return };
-        let computed = done.published.union(&done.restated).union(&done.failed);
+        let (failed, error) = (&done.failures.failed, done.failures.summary());
+        let computed = done.published.union(&done.restated).union(failed);
+        if done.late_events > 0 {
+            custody.metrics.count_late(view, done.late_events);
+            tracing::warn!(relation = %view, events = done.late_events, "kept late events out of final intervals");
+        }
+        for finding in &done.failures.findings {
+            custody.metrics.count_audit_failure(view, &finding.audit);
+            tracing::warn!(relation = %view, audit = finding.audit, blocks = finding.blocks, "an audit did not pass");
+        }
         // Intervals with no rows close all the time.
-        if computed.is_empty() && done.error.is_none() {
+        if computed.is_empty() && error.is_none() {
             return;
         }
-        if let Some(error) = done.error.as_ref().filter(|_| !done.failed.is_empty()) {
+        if let Some(error) = error.as_ref().filter(|_| !failed.is_empty()) {
             tracing::error!(relation = %view, error, "intervals failed");
         }
-        custody.metrics.count_refresh(view, done.error.is_none(), !done.restated.is_empty());
+        custody.metrics.count_refresh(view, error.is_none(), !done.restated.is_empty());
         custody.note_run(
             view,
             "refresh",
             &started,
             Some(done.rows),
             computed.hull(),
-            done.error.as_deref(),
+            error.as_deref(),
         );
         let causes: Vec<&str> = done.causes.iter().map(String::as_str).collect();
         let cause = (!causes.is_empty()).then(|| causes.join(", "));
@@ -236,11 +283,7 @@ impl Engine {
         {
             self.change(Place::Derived(self.views.len() + at), |table| {
                 let rows = std::mem::take(&mut *lock(waiting));
-                let mut decoder = ReaderBuilder::new(table.spec.schema.clone())
-                    .with_batch_size(rows.len().max(1))
-                    .build_decoder()?;
-                decoder.serialize(&rows)?;
-                let Some(batch) = decoder.flush()? else { return Ok(()) };
+                let Some(batch) = batch_of(&rows, &table.spec)? else { return Ok(()) };
                 let (mut commit, writer) =
                     (table.begin("WRITE"), TableWriter::new(table, &table.spec));
                 writer.push(0, batch)?;

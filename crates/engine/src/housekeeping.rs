@@ -59,6 +59,7 @@ impl Engine {
                 let vacuumed = if vacuums { self.vacuum(place) } else { Ok(()) };
                 let expired = self
                     .record_frozen(place)
+                    .and(self.forget_previous(place))
                     .and(self.expire(&name, place))
                     .map(|it| chore.expired = it);
                 let compacted = self.compact(place, &mut chore);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use penstock_ingest::{Receipt, Refusal, Request};
-use penstock_project::{Diagnostic, Name, OnChange};
+use penstock_project::{Diagnostic, Name};
 
 use crate::Engine;
 use crate::troubles::Job;
@@ -26,7 +26,7 @@ impl Engine {
         definitions.tables.iter().position(|table| table.name == name).ok_or_else(|| {
             let known = definitions.tables.iter().map(|table| table.name.to_string());
             match definitions.views.iter().any(|view| view.name == name) {
-                true => Diagnostic::new(format!("`{name}` is a view; only a table can be loaded")),
+                true => Diagnostic::new(format!("`{name}` is a view, not a table")),
                 false => Diagnostic::new(format!("unknown table `{table}`")).suggest(table, known),
             }
         })
@@ -40,8 +40,7 @@ impl Engine {
             &self.writer().map_err(Refusal::failed)?.tables[at],
             &self.project.definitions.tables[at],
         );
-        if table.is_keyed() && !table.files.is_empty() && table.on_change != Some(OnChange::Append)
-        {
+        if table.is_its_files() {
             return Err(Refusal::Invalid(format!(
                 "the `files` of `{}` are its whole content, so their next change would undo this request; \
                  edit them instead, or set on_change = 'append'",

@@ -1,5 +1,7 @@
 //! An open project, and the one API through which anything reads or changes it.
 
+mod backfill;
+mod cases;
 mod evolve;
 mod expiry;
 mod history;
@@ -11,6 +13,8 @@ mod metrics;
 mod pacing;
 mod pass;
 mod plan;
+mod redefine;
+mod registry;
 mod report;
 mod run;
 mod service;
@@ -20,6 +24,7 @@ mod status;
 mod timekeeper;
 mod times;
 mod troubles;
+mod undefined;
 mod writer;
 
 use std::path::Path;
@@ -29,27 +34,36 @@ use anyhow::{Context, Result};
 use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use penstock_ingest::{Folder, specs};
-use penstock_project::{Definitions, Project, Settings};
+use penstock_project::{Definitions, Name, Project, STATE_FOLDER, Settings};
 use penstock_query::{Catalog, Rules, Session};
 use penstock_store::{DurableFolder, Lake, Snapshot};
 use penstock_timeline::{Clock, SystemClock, Zone};
 use penstock_views::{Materialized, Partials};
 use penstock_wal::{Disk, LocalDisk};
 
+pub use backfill::{BackfillPlan, BackfillStep};
+pub use cases::Difference;
 pub use expiry::Expiry;
 pub use housekeeping::Chore;
 pub use init::{Started, init};
 pub use intake::Cost;
 pub use metrics::Metrics;
-pub use penstock_ingest::{Identity, LoadReport, Progress, Receipt, Refusal, RejectNote, Request};
+pub use penstock_decode::parse_time;
+pub use penstock_ingest::{
+    Identity, LoadReport, Progress, Receipt, Refusal, RejectNote, ReplayReport, Request,
+};
 pub use penstock_query::{Parameters, Stop};
 pub use penstock_store::type_name;
 pub use plan::{EventCost, Plan, Reach, TablePlan, ViewAction, ViewPlan};
+pub use redefine::RolledBack;
+pub use registry::{SchemaError, SchemaVersion};
 pub use report::{RunReport, TableRun, ViewRun};
 pub use run::LoadSource;
 pub use service::Service;
 pub use sql::{Answer, Caller, Caveat, Statement};
-pub use status::{Kind, Open, RelationStatus, Status};
+pub use status::{
+    AuditStatus, BackfillStatus, Drift, Kind, LateStatus, Open, Outstanding, RelationStatus, Status,
+};
 pub use times::{Span, Time};
 
 use local::LocalState;
@@ -123,6 +137,14 @@ impl Engine {
         host: &Host,
     ) -> Result<Self> {
         Self::new(Project::read(root, environment)?, access, host, None)
+    }
+
+    /// The project alone, as if its lake were empty and it had no files. It needs no secret.
+    pub fn offline(root: &Path, environment: Option<&str>, host: &Host) -> Result<Self> {
+        let mut project = Project::read_offline(root, environment)?;
+        project.settings.lake = Path::new(STATE_FOLDER).join("no lake");
+        project.definitions.tables.iter_mut().for_each(|table| table.files.clear());
+        Self::new(project, Access::Read, host, None)
     }
 
     /// An engine with no tables, for querying the files in `root`.
@@ -224,6 +246,7 @@ fn compile(session: &Session, definitions: &Definitions) -> Result<Vec<Materiali
         let empty = Snapshot::unborn(lake, &name.schema, &name.name, spec);
         catalog.add_table(name, Arc::new(empty).into());
     }
+    catalog.add_table(Name::schema_versions(), registry::empty(lake));
     Ok(penstock_views::compile(session, &definitions.views, &mut catalog)?)
 }
 
@@ -234,7 +257,10 @@ impl Runtime {
     fn new(threads: usize, blocking_threads: Option<usize>) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         blocking_threads.map(|most| builder.max_blocking_threads(most));
-        builder.worker_threads(threads).thread_stack_size(sql::STACK_BYTES).enable_time();
+        builder
+            .worker_threads(threads)
+            .thread_stack_size(penstock_query::STACK_BYTES)
+            .enable_time();
         Ok(Runtime(Some(builder.build()?)))
     }
 

@@ -14,7 +14,7 @@ use prometheus_client::registry::Registry;
 
 use crate::Engine;
 
-/// Values are names of relations, or our own words, so none needs escaping.
+/// Values are names of relations and audits, or our own words, so none needs escaping.
 type Labels = Vec<(&'static str, String)>;
 type Counters = Family<Labels, Counter>;
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
@@ -31,6 +31,8 @@ pub struct Metrics {
     refusals: Counters,
     refreshes: Counters,
     restatements: Counters,
+    audit_failures: Counters,
+    late_events: Counters,
     queries: Counters,
     query_seconds: Histogram,
     pub(crate) flush_seconds: Histogram,
@@ -38,10 +40,21 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (events, refusals, refreshes, restatements, queries) = Default::default();
+        let (events, refusals, refreshes, restatements, audit_failures, late_events, queries) =
+            Default::default();
         let [query_seconds, flush_seconds] =
             [(); 2].map(|()| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
-        Metrics { events, refusals, refreshes, restatements, queries, query_seconds, flush_seconds }
+        Metrics {
+            events,
+            refusals,
+            refreshes,
+            restatements,
+            audit_failures,
+            late_events,
+            queries,
+            query_seconds,
+            flush_seconds,
+        }
     }
 }
 
@@ -73,6 +86,16 @@ impl Metrics {
         self.restatements.get_or_create(&vec![view]).inc_by(restated.into());
     }
 
+    pub(crate) fn count_audit_failure(&self, view: &Name, audit: &str) {
+        self.audit_failures
+            .get_or_create(&vec![("view", view.to_string()), ("audit", audit.into())])
+            .inc();
+    }
+
+    pub(crate) fn count_late(&self, view: &Name, events: u64) {
+        self.late_events.get_or_create(&vec![("view", view.to_string())]).inc_by(events);
+    }
+
     pub(crate) fn count_query(&self, outcome: &'static str, seconds: f64) {
         self.queries.get_or_create(&vec![("outcome", outcome.into())]).inc();
         self.query_seconds.observe(seconds);
@@ -90,6 +113,11 @@ impl Engine {
             (("requests_refused", "Requests that got an error"), &metrics.refusals),
             (("refreshes", "Refreshes that computed rows or failed"), &metrics.refreshes),
             (("restatements", "Refreshes that published an interval again"), &metrics.restatements),
+            (
+                ("audit_failures", "Refreshes in which an audit did not pass"),
+                &metrics.audit_failures,
+            ),
+            (("late_events", "Events that `final_after` kept out of a view"), &metrics.late_events),
             (("queries", "Queries that have ended"), &metrics.queries),
         ];
         for ((name, help), family) in EVENTS.into_iter().zip(&metrics.events).chain(counters) {

@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Mutex, RwLock};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
 use penstock_project::Name;
@@ -16,18 +17,38 @@ const OVERTAKEN_AFTER: i64 = 2 * SECOND;
 /// trickle of changes is dealt with in batches, and new intervals keep closing.
 const DUTY: i64 = 4;
 const LONGEST_REST: i64 = 30 * SECOND;
+/// The events a second, for each core, from which on a backfill rests as long as restating does.
+const BUSY_EVENTS: f64 = 50_000.0;
+/// A request costs about as much as this many of its events.
+const EVENTS_PER_REQUEST: u64 = 20;
+
+/// How much ingest there has been, in events.
+#[derive(Clone, Default)]
+pub(crate) struct Traffic(Arc<AtomicU64>);
+
+impl Traffic {
+    pub fn add(&self, events: u64) {
+        self.0.fetch_add(events + EVENTS_PER_REQUEST, Ordering::Relaxed);
+    }
+
+    pub fn read(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
 
 /// Times are elapsed ones.
 #[derive(Default)]
 pub(crate) struct Pacing {
     /// A `run` has the project to itself.
     pub turn: RwLock<()>,
+    pub traffic: Traffic,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     next_pass: i64,
+    next_backfill: i64,
     has_passed: bool,
     /// Since when each relation has been claimed.
     busy: HashMap<Name, Instant>,
@@ -77,6 +98,18 @@ impl Pacing {
         let mut state = lock(&self.state);
         let until = state.rests.entry(table.cloned()).or_default();
         *until = (now + LONGEST_REST.min((DUTY - 1) * worked)).max(*until);
+    }
+
+    pub fn may_backfill(&self, now: i64) -> bool {
+        now >= lock(&self.state).next_backfill
+    }
+
+    /// After a step that took `worked`, a backfill rests in proportion to the `traffic` meanwhile.
+    /// One that got nowhere waits for the next pass.
+    pub fn rest_backfill(&self, worked: Option<i64>, traffic: u64, cores: usize, now: i64) {
+        let needed = traffic as f64 / (BUSY_EVENTS * cores as f64) * SECOND as f64;
+        let rest = worked.map_or(PASS_EVERY, |worked| (DUTY - 1) * worked.min(needed as i64));
+        lock(&self.state).next_backfill = now + rest.min(LONGEST_REST);
     }
 
     pub fn is_resting(&self, table: Option<&Name>, now: i64) -> bool {

@@ -5,16 +5,17 @@ use std::sync::{Arc, PoisonError};
 
 use anyhow::{Result, anyhow};
 use penstock_ingest::{LoadReport, Progress, Selection};
+use penstock_project::STATE_FOLDER;
 use penstock_store::Snapshot;
 use penstock_store::threads::lock;
-use penstock_timeline::{NULL_TIME, Range};
-use penstock_views::{RefreshReport, Schedule, Standings, refresh};
+use penstock_timeline::{Instant, NULL_TIME, Range, RangeSet};
+use penstock_views::{Refresh, RefreshReport, Schedule, Standings};
 
 use crate::state::{Place, State};
 use crate::status::blocker;
 use crate::troubles::Job;
 use crate::writer::Writer;
-use crate::{Engine, RunReport, Span, TableRun, ViewRun};
+use crate::{AuditStatus, Engine, RunReport, Span, TableRun, ViewRun};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Pace {
@@ -28,21 +29,54 @@ struct Pass<'a> {
     engine: &'a Engine,
     writer: &'a Writer,
     pace: Pace,
+    /// A server leaves backfills to a thread of their own, which yields to ingest.
+    backfills: bool,
     progress: &'a dyn Progress,
 }
 
 impl Engine {
     /// What a server does about twice a second. It is safe beside another such pass.
     pub fn refresh_due(&self) -> Result<RunReport> {
+        self.continuous_pass(false)
+    }
+
+    fn continuous_pass(&self, backfills: bool) -> Result<RunReport> {
         let writer = self.writer()?;
         let _turn = writer.pacing.turn.read().unwrap_or_else(PoisonError::into_inner);
-        Pass { engine: self, writer, pace: Pace::Continuous, progress: &() }.run()
+        Pass { engine: self, writer, pace: Pace::Continuous, backfills, progress: &() }.run()
+    }
+
+    /// Works on backfills until they are done, or must rest. Each step does the fresh work first.
+    pub fn backfill_due(&self) -> Result<()> {
+        let (pacing, clock) = (&self.writer()?.pacing, &self.session.lake.clock);
+        while pacing.may_backfill(clock.elapsed())
+            && (0..self.views.len()).any(|at| self.has_backfill(at))
+            && !self.winding_down.is_cancelled()
+        {
+            let (started, traffic) = (clock.elapsed(), pacing.traffic.read());
+            let has_advanced = self.continuous_pass(true)?.views.iter().any(|it| it.was_backfilled);
+            let worked = has_advanced.then(|| clock.elapsed() - started);
+            pacing.rest_backfill(
+                worked,
+                pacing.traffic.read() - traffic,
+                self.session.threads,
+                clock.elapsed(),
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn refresh_all(&self, progress: &dyn Progress) -> Result<RunReport> {
         let writer = self.writer()?;
         let _turn = writer.pacing.turn.write().unwrap_or_else(PoisonError::into_inner);
-        Pass { engine: self, writer, pace: Pace::Thorough, progress }.run()
+        Pass {
+            engine: self,
+            writer,
+            pace: Pace::Thorough,
+            backfills: self.serving.is_none(),
+            progress,
+        }
+        .run()
     }
 }
 
@@ -86,10 +120,15 @@ impl Pass<'_> {
                 at,
                 stored.snapshot.clone(),
                 &mut standings,
+                state.now,
                 retries_failed,
                 restates,
             );
-            restating += if run.restated.is_empty() { 0 } else { self.elapsed() - started };
+            restating += if run.restated.is_empty() || run.was_backfilled {
+                0
+            } else {
+                self.elapsed() - started
+            };
             report.views.push(run);
         }
         pacing.rest(None, restating, self.elapsed());
@@ -166,73 +205,105 @@ impl Pass<'_> {
         at: usize,
         mut snapshot: Arc<Snapshot>,
         standings: &mut Standings,
+        now: Instant,
         retries_failed: bool,
         restates: bool,
     ) -> ViewRun {
         let (engine, troubles, view) = (self.engine, &self.writer.troubles, &self.engine.views[at]);
         let retries_failed = retries_failed || troubles.error(&view.name, Job::Refresh).is_some();
         let plan = |snapshot: &Snapshot| {
-            let mut schedule = Schedule::new(view, snapshot, standings);
-            if !retries_failed {
-                schedule.due = schedule.due.subtract(&schedule.resting);
-            }
+            let mut schedule = Schedule::new(view, snapshot, standings, now);
+            schedule.due = schedule.due.subtract(if retries_failed {
+                &schedule.refused
+            } else {
+                &schedule.resting
+            });
             if !restates {
                 schedule.due = schedule.due.subtract(&schedule.state.published);
+            }
+            if !self.backfills {
+                schedule.backfill = RangeSet::default();
             }
             schedule
         };
         let (mut schedule, started) = (plan(&snapshot), engine.stopwatch());
         let (was_due_rebuild, held_by) = (schedule.is_rebuild, blocker(view, &schedule, standings));
-        let has_work =
-            !schedule.due.is_empty() || !schedule.is_rebuild && snapshot.spec != view.spec;
-        let (may_work, most_commits) = match self.pace {
-            Pace::Thorough => (true, usize::MAX),
-            Pace::Continuous => (!troubles.is_backing_off(&view.name, Job::Refresh), 1),
-        };
-        let mut done = RefreshReport::default();
-        if let Some(_claim) = self.writer.pacing.claim(&view.name).filter(|_| has_work && may_work)
+        let restores = was_due_rebuild && view.own_previous(&snapshot).is_some();
+        let is_continuous = self.pace == Pace::Continuous;
+        let may_work = !is_continuous || !troubles.is_backing_off(&view.name, Job::Refresh);
+        let (mut done, backfill) = (RefreshReport::default(), schedule.backfill.clone());
+        if let Some(_claim) = self
+            .writer
+            .pacing
+            .claim(&view.name)
+            .filter(|_| (restores || schedule.has_work()) && may_work)
         {
             let attempt = |current: &mut Arc<Snapshot>| {
                 // A later pass has refreshed it meanwhile, from inputs that may be newer than these.
-                if self.pace == Pace::Continuous
-                    && current.ledger.consumed != snapshot.ledger.consumed
-                {
+                if is_continuous && current.ledger.consumed != snapshot.ledger.consumed {
                     return Ok(());
                 }
+                if let Some(previous) =
+                    view.own_previous(current).filter(|_| plan(current).is_rebuild)
+                {
+                    *current = current.commit(current.restore(previous)?)?;
+                    engine.note_rollback(&view.name, started.clone(), current.rows());
+                }
                 schedule = plan(current);
-                let session = &engine.session.until(&engine.winding_down);
-                let refreshed = refresh(
+                let (root, session) =
+                    (&engine.project.root, &engine.session.until(&engine.winding_down));
+                let evidence = root.join(STATE_FOLDER).join("failed").join(view.name.to_string());
+                let refresh = Refresh {
                     session,
                     view,
-                    current,
-                    &mut schedule,
-                    standings,
-                    most_commits,
-                    self.progress,
-                );
+                    inputs: standings,
+                    progress: self.progress,
+                    folders: (root, &evidence),
+                    commits_once: is_continuous,
+                };
+                let refreshed = schedule.has_work().then(|| refresh.run(current, &mut schedule));
                 snapshot = current.clone();
-                done = refreshed?;
-                // A failed rebuild commits nothing, so like a lack of memory it needs a pause.
-                let passing =
-                    done.error.as_ref().filter(|_| schedule.is_rebuild || done.lacked_memory);
+                done = refreshed.transpose()?.unwrap_or_default();
+                // Late events could set off a failing rebuild again and again, so like a lack of
+                // memory it needs a pause.
+                let passing = done
+                    .failures
+                    .summary()
+                    .filter(|_| schedule.is_rebuild && is_continuous || done.lacked_memory);
                 passing.map_or(Ok(()), |error| Err(anyhow!("{error}")))
             };
             let outcome = troubles
                 .attempt(&view.name, Job::Refresh, || engine.change(Place::Derived(at), attempt));
-            done.error = outcome.err().map(|error| format!("{error:#}")).or(done.error);
+            if let Some(error) = outcome.err().filter(|_| done.failures.failed.is_empty()) {
+                done.failures.error = Some(format!("{error:#}"));
+            }
             engine.note_refresh(&view.name, started, &done);
         }
         let open = engine.open_intervals(at, &schedule, standings);
         standings.insert(view.name.clone(), schedule.standing(&snapshot, false));
+        // What an audit refuses is not computed again, but it still fails the run.
+        let refusals = schedule.state.failures.findings.iter().filter(|it| it.blocks);
+        let warnings =
+            done.failures.findings.iter().filter(|it| !it.blocks && !schedule.is_rebuild);
         ViewRun {
             name: view.name.to_string(),
-            was_rebuilt: was_due_rebuild && !schedule.is_rebuild,
+            was_rebuilt: was_due_rebuild && !restores && !schedule.is_rebuild,
+            was_restored: restores && !schedule.is_rebuild,
+            was_backfilled: schedule.backfill != backfill,
+            awaits_rebuild: schedule.is_rebuild,
+            is_rolled_back: schedule.is_withdrawn,
             is_whole: view.is_whole(),
             rows: done.rows,
             published: Span::all(&done.published),
             restated: Span::all(&done.restated),
-            failed: Span::all(&done.failed),
-            error: done.error,
+            failed: Span::all(&done.failures.failed.subtract(&done.failures.blocked_by_audits())),
+            audits: refusals
+                .filter(|_| !schedule.is_withdrawn)
+                .chain(warnings)
+                .map(AuditStatus::of)
+                .collect(),
+            late_events: done.late_events,
+            error: done.failures.error,
             held_by,
             open,
         }

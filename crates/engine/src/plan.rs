@@ -1,16 +1,17 @@
 //! What `run` would do, and what a new event costs each view.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
-use object_store::path::Path;
 use penstock_project::Name;
-use penstock_timeline::{Instant, Range, is_finite};
-use penstock_views::{Materialized, Scan};
+use penstock_store::Pinned;
+use penstock_timeline::{Bucket, Instant, Range, is_finite};
+use penstock_views::{Materialized, Scan, input_bytes};
 use serde::Serialize;
+use similar::TextDiff;
 
 use crate::state::Forecast;
-use crate::{Engine, Expiry, Span};
+use crate::{Engine, Expiry, Span, Time};
 
 #[derive(Serialize)]
 pub struct Plan {
@@ -26,6 +27,8 @@ pub struct Plan {
 pub struct TablePlan {
     pub name: String,
     pub changes: Vec<String>,
+    /// Of the stored files that the changes write again.
+    pub rewritten_bytes: u64,
     /// Files that are new or have changed, and their size.
     pub files: Vec<String>,
     pub bytes: u64,
@@ -37,6 +40,14 @@ pub struct ViewPlan {
     pub action: ViewAction,
     /// Known to be due. The files still to load may add to it.
     pub due: Vec<Span>,
+    /// Of the stored input that this reads.
+    pub input_bytes: u64,
+    pub stored_rows: u64,
+    /// How the definition has changed, as a unified diff.
+    pub diff: Option<String>,
+    pub kept_before: Option<Time>,
+    /// The views that a change of its definition reaches.
+    pub downstream: Vec<String>,
     pub time: Option<String>,
     pub every: Option<String>,
     pub inputs: Vec<EventCost>,
@@ -47,7 +58,13 @@ pub struct ViewPlan {
 pub enum ViewAction {
     Build,
     Rebuild,
+    /// Puts back the rows that were kept from when it had this definition.
+    Restore,
     Refresh,
+    /// Runs changed audits on the published intervals.
+    Audit,
+    /// It is rolled back.
+    Hold,
     None,
 }
 
@@ -71,8 +88,8 @@ pub enum Reach {
 impl Engine {
     pub fn plan(&self) -> Result<Plan> {
         let (state, definitions) = (self.state()?, &self.project.definitions);
-        let (mut tables, mut changing) = (Vec::new(), HashSet::new());
-        for ((table, stored), changes) in
+        let (mut tables, mut changing, mut altered) = (Vec::new(), HashSet::new(), HashMap::new());
+        for ((table, stored), change) in
             definitions.tables.iter().zip(&state.tables).zip(self.check_definitions(&state)?)
         {
             let unread =
@@ -80,28 +97,60 @@ impl Engine {
             if !unread.is_empty() {
                 changing.extend(table.stored_names());
             }
-            let bytes = unread.iter().map(|input| input.stamp.size).sum();
-            let files = unread.into_iter().map(|input| input.name).collect();
-            tables.push(TablePlan { name: table.name.to_string(), changes, files, bytes });
+            altered.extend(
+                table.stored_names().into_iter().map(|name| (name, change.altered.clone())),
+            );
+            tables.push(TablePlan {
+                name: table.name.to_string(),
+                changes: change.words,
+                rewritten_bytes: change.rewritten_bytes,
+                bytes: unread.iter().map(|input| input.stamp.size).sum(),
+                files: unread.into_iter().map(|input| input.name).collect(),
+            });
         }
         let Forecast { schedules, standings } = self.forecast(&state, |_| true);
         let mut views = Vec::new();
-        for ((view, stored), schedule) in
+        for ((view, Pinned { snapshot, .. }), schedule) in
             self.views.iter().zip(&state.derived).zip(schedules.into_iter().flatten())
         {
-            let due = Span::all(&standings[&view.name].pending);
-            let action = match stored.snapshot.version {
+            let is_altered = |scan: &Scan| {
+                altered.get(&scan.input).is_some_and(|all| all.iter().any(|it| scan.may_read(it)))
+            };
+            let mut due = standings[&view.name].pending.union(&schedule.backfill);
+            if view.scans.iter().any(is_altered) {
+                due = due
+                    .union(&schedule.occupied.subtract(&schedule.open).subtract(&schedule.settled));
+            }
+            let action = match snapshot.version {
                 None => ViewAction::Build,
+                Some(_) if schedule.is_withdrawn => ViewAction::Hold,
+                Some(_) if schedule.is_rebuild && view.own_previous(snapshot).is_some() => {
+                    ViewAction::Restore
+                }
                 Some(_) if schedule.is_rebuild => ViewAction::Rebuild,
                 Some(_)
-                    if due.is_empty()
-                        && view.scans.iter().all(|it| !changing.contains(&it.input)) =>
+                    if !due.is_empty()
+                        || view.scans.iter().any(|it| changing.contains(&it.input)) =>
                 {
-                    ViewAction::None
+                    ViewAction::Refresh
                 }
-                Some(_) => ViewAction::Refresh,
+                Some(_) if !schedule.unaudited.is_empty() => ViewAction::Audit,
+                Some(_) => ViewAction::None,
             };
-            changing.extend((action != ViewAction::None).then(|| view.name.clone()));
+            let changes_rows =
+                !matches!(action, ViewAction::None | ViewAction::Hold | ViewAction::Audit);
+            changing.extend(changes_rows.then(|| view.name.clone()));
+            let earlier = snapshot
+                .ledger
+                .view
+                .as_ref()
+                .filter(|it| schedule.is_rebuild && !it.text.is_empty());
+            let diff = earlier.map(|it| {
+                TextDiff::from_lines(&it.text, &view.definition.text)
+                    .unified_diff()
+                    .context_radius(2)
+                    .to_string()
+            });
             let mut inputs: Vec<EventCost> =
                 view.scans.iter().map(|scan| cost(view, scan, state.now)).collect();
             inputs.dedup();
@@ -109,7 +158,16 @@ impl Engine {
             views.push(ViewPlan {
                 name: view.name.to_string(),
                 action,
-                due,
+                due: Span::all(&due),
+                input_bytes: input_bytes(view, &due, &standings),
+                stored_rows: snapshot.rows(),
+                diff,
+                kept_before: schedule.state.kept.hull().map(|it| Time(it.end)),
+                downstream: if schedule.is_rebuild {
+                    self.downstream(&view.name)
+                } else {
+                    Vec::new()
+                },
                 time: time.and(view.spec.time.clone()),
                 every: time.map(|time| time.interval.to_string()),
                 inputs,
@@ -120,47 +178,40 @@ impl Engine {
             let expiry = self.coming_expiry(&name, place, &stored.snapshot, state.now)?;
             expiring.extend(expiry.map(|expiry| (name.to_string(), expiry)));
         }
-        Ok(Plan {
-            tables,
-            views,
-            expiring,
-            undefined: self.undefined(&standings.into_keys().collect())?,
-        })
+        Ok(Plan { tables, views, expiring, undefined: self.undefined()? })
     }
 
-    fn undefined(&self, defined: &HashSet<Name>) -> Result<Vec<String>> {
-        let lake = &self.session.lake;
-        let folders = |within: Option<&Path>| {
-            anyhow::Ok(
-                lake.runtime.block_on(lake.storage.list_with_delimiter(within))?.common_prefixes,
-            )
-        };
-        let mut names = Vec::new();
-        for schema in folders(None)? {
-            let tables = folders(Some(&schema))?;
-            names.extend(
-                tables
-                    .iter()
-                    .filter_map(|table| Some(Name::new(schema.filename(), table.filename()?))),
-            );
-        }
-        Ok(names.iter().filter(|name| !defined.contains(name)).map(Name::to_string).collect())
+    /// The materialized views that read `name`, directly or not.
+    fn downstream(&self, name: &Name) -> Vec<String> {
+        let mut reached = HashSet::from([name]);
+        let readers = self.views.iter().filter(|view| {
+            view.scans.iter().any(|it| reached.contains(&it.input)) && reached.insert(&view.name)
+        });
+        readers.map(|view| view.name.to_string()).collect()
     }
 }
 
-/// Tries an event at either end of the present interval.
+/// Tries an event at either end of the present interval, and of those where a total to date begins.
 fn cost(view: &Materialized, scan: &Scan, now: Instant) -> EventCost {
     let reach = match (view.time, &scan.cause) {
         (Some(time), None) => {
-            let present = time.interval.around(now);
-            let stale = [present.start, present.end - 1]
-                .map(|at| time.interval.round_out(scan.map.affects(Range::new(at, at + 1))));
+            let starts = ["week", "year"].map(|unit| {
+                Bucket::truncating(unit, time.interval.zone).map_or(now, |it| it.floor(now))
+            });
+            let ends = [now, starts[0], starts[1]]
+                .map(|at| time.interval.around(at))
+                .map(|it| [it.start, it.end - 1]);
+            let stale: Vec<Range> = ends
+                .as_flattened()
+                .iter()
+                .map(|at| view.intervals(scan.map.affects(Range::new(*at, at + 1))))
+                .collect();
             let count = |range: Range| {
                 range.end.abs_diff(range.start) as f64 / time.interval.nominal_width() as f64
             };
             match (is_finite(stale[0].start), is_finite(stale[0].end)) {
                 (true, true) => Reach::Intervals {
-                    at_most: count(stale[0]).max(count(stale[1])).round() as u64,
+                    at_most: stale.iter().map(|it| count(*it)).fold(0.0, f64::max).round() as u64,
                 },
                 (true, false) => Reach::LaterIntervals,
                 (false, _) => Reach::EarlierIntervals,

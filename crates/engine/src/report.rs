@@ -3,7 +3,8 @@
 use anyhow::Result;
 use penstock_ingest::LoadReport;
 
-use crate::{Chore, Open, Span};
+use crate::evolve::TableChange;
+use crate::{AuditStatus, Chore, Open, Span};
 
 #[derive(Default)]
 pub struct RunReport {
@@ -27,6 +28,12 @@ pub struct TableRun {
 pub struct ViewRun {
     pub name: String,
     pub was_rebuilt: bool,
+    /// The definition is the previous one again, and so are its rows.
+    pub was_restored: bool,
+    pub was_backfilled: bool,
+    /// It still has the rows of an earlier definition.
+    pub awaits_rebuild: bool,
+    pub is_rolled_back: bool,
     /// The view's inputs give it no intervals, so it is computed whole.
     pub is_whole: bool,
     pub rows: u64,
@@ -34,6 +41,9 @@ pub struct ViewRun {
     pub restated: Vec<Span>,
     pub failed: Vec<Span>,
     pub error: Option<String>,
+    /// Those that block, and those that have just warned.
+    pub audits: Vec<AuditStatus>,
+    pub late_events: u64,
     /// The input whose failure holds some intervals back.
     pub held_by: Option<String>,
     pub open: Option<Open>,
@@ -41,8 +51,11 @@ pub struct ViewRun {
 
 impl RunReport {
     /// With what applying the definitions did to each table.
-    pub(crate) fn with_changes(mut self, changes: Vec<Vec<String>>) -> Self {
-        self.tables.iter_mut().zip(changes).for_each(|(table, changes)| table.changes = changes);
+    pub(crate) fn with_changes(mut self, changes: Vec<TableChange>) -> Self {
+        self.tables
+            .iter_mut()
+            .zip(changes)
+            .for_each(|(table, changes)| table.changes = changes.words);
         self
     }
 
@@ -52,7 +65,16 @@ impl RunReport {
             .tables
             .iter()
             .filter_map(|it| Some((&*it.name, format!("{:#}", it.load.as_ref().err()?))));
-        let views = self.views.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
+        let refusal = |view: &ViewRun| {
+            view.audits
+                .iter()
+                .find(|it| it.blocks)
+                .map(|it| format!("the audit `{}` did not pass", it.audit))
+        };
+        let views = self
+            .views
+            .iter()
+            .filter_map(move |it| Some((&*it.name, it.error.clone().or(refusal(it))?)));
         let chores = self.chores.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
         tables.chain(views).chain(chores).chain(self.pause.clone().map(|why| ("the clock", why)))
     }

@@ -1,10 +1,11 @@
-//! The commands that write: `run` and `load`.
+//! The commands that write: `run`, `load` and `replay`.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use penstock_ingest::{Input, LoadReport, Progress, Selection};
+use penstock_ingest::{Input, LoadReport, Progress, ReplayReport, Selection};
 use penstock_project::OnChange;
+use penstock_timeline::Range;
 
 use crate::pass::Pace;
 use crate::{Engine, RunReport};
@@ -50,6 +51,33 @@ impl Engine {
         loaded.and_then(|report| noted.map(|()| report))
     }
 
+    /// Runs a table's rejected records through today's definition, or with `reparse` its rows in
+    /// that range. Views catch up at the next `run`.
+    pub fn replay(
+        &self,
+        table: &str,
+        reparse: Option<Range>,
+        progress: &dyn Progress,
+    ) -> Result<ReplayReport> {
+        let (at, started) = (self.table_named(table)?, self.stopwatch());
+        let (table, writer) = (&self.project.definitions.tables[at], self.writer()?);
+        self.check_definitions(&self.state()?)?;
+        let _claim = writer.pacing.claim(&table.name);
+        let replayed = self.change_table(at, progress, |loader, stored| {
+            self.apply_definition(at, loader, stored)?;
+            loader.flush(stored, &writer.tables[at].intake, self.timekeeper.read().now)?;
+            match reparse {
+                _ if table.is_its_files() => {
+                    loader.reload(stored, self.folder.matching(&table.files)?)
+                }
+                Some(range) => loader.reparse(stored, &range.into()),
+                None => loader.replay(stored),
+            }
+        });
+        self.note_replay(&table.name, started, &replayed);
+        replayed
+    }
+
     pub(crate) fn load_into(
         &self,
         at: usize,
@@ -59,7 +87,7 @@ impl Engine {
     ) -> Result<LoadReport> {
         let (name, started) = (&self.project.definitions.tables[at].name, self.stopwatch());
         let loaded = self.change_table(at, progress, |loader, stored| {
-            self.apply_definition(loader.table, stored)?;
+            self.apply_definition(at, loader, stored)?;
             loader.load(stored, inputs, selection)
         });
         self.note_load(name, started, &loaded);

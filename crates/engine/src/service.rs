@@ -9,12 +9,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use penstock_ingest::{Folder, LoadReport, Progress};
-use penstock_project::{OnChange, Project};
+use penstock_ingest::Progress;
+use penstock_project::Project;
 use penstock_store::threads::lock;
 use tokio::sync::watch;
 
-use crate::{Access, Caller, Engine, Host, LoadSource, RunReport, Status, Stop};
+use crate::evolve::TableChange;
+use crate::{Access, Caller, Engine, Host, RunReport, Status, Stop};
 
 const FLUSH_CHECK: Duration = Duration::from_millis(20);
 const PASS_CHECK: Duration = Duration::from_millis(100);
@@ -74,6 +75,7 @@ impl Service {
         let mut jobs = vec![
             every(HOUSEKEEPING_EVERY, Box::new(|engine| engine.keep_house_due().map(drop)))?,
             every(FLUSH_CHECK.min(flush_after), Box::new(Engine::flush_due))?,
+            every(PASS_CHECK, Box::new(Engine::backfill_due))?,
         ];
         let was_paused = Arc::new(AtomicBool::new(false));
         for _ in 0..PASS_THREADS {
@@ -120,24 +122,33 @@ impl Service {
         Ok(status)
     }
 
-    /// `run`, on the definitions that are on disk now.
-    pub fn run(&self, trusts_clock: bool, progress: &dyn Progress) -> Result<RunReport> {
+    /// `run`, on the definitions that are on disk now. `first` comes before its pass.
+    pub fn run(
+        &self,
+        first: impl FnOnce(&Engine) -> Result<()>,
+        progress: &dyn Progress,
+    ) -> Result<RunReport> {
         let mut running = lock(&self.running);
-        let changes = self.reload(&mut running)?;
-        let engine = self.engine();
-        trusts_clock.then(|| engine.trust_clock());
+        let (changes, engine) = (self.reload(&mut running, progress)?, self.engine());
+        first(&engine)?;
         Ok(engine.run(progress)?.with_changes(changes))
     }
 
-    pub fn load(
+    /// A command that writes, on the definitions that are on disk now.
+    pub fn apply_edits<T>(
         &self,
-        table: &str,
-        sources: Vec<LoadSource>,
-        on_change: Option<OnChange>,
+        command: impl FnOnce(&Engine) -> Result<T>,
         progress: &dyn Progress,
-    ) -> Result<LoadReport> {
+    ) -> Result<T> {
+        let mut running = lock(&self.running);
+        self.reload(&mut running, progress)?;
+        command(&self.engine())
+    }
+
+    /// A command that writes, on the definitions that are running.
+    pub fn write<T>(&self, command: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
         let _running = lock(&self.running);
-        self.engine().load(table, sources, on_change, progress)
+        command(&self.engine())
     }
 
     /// Applies edits as they are saved, until the result is dropped.
@@ -146,13 +157,12 @@ impl Service {
         let (mut seen, mut tried) =
             (None, lock(&self.running).as_ref().map(|it| Ok(it.sources.clone())));
         Periodic::start(WATCH_EVERY, move || {
-            let Folder { root, lake } = &service.engine().folder;
-            let sources = Some(Project::sources(root, lake).map_err(|it| it.to_string()));
+            let sources = Some(service.engine().project.sources_now().map_err(|it| it.to_string()));
             // An editor may save in steps, so a text must be seen twice.
             if std::mem::replace(&mut seen, sources.clone()) == sources && sources != tried {
                 tried = sources;
                 service
-                    .reload(&mut lock(&service.running))
+                    .reload(&mut lock(&service.running), &())
                     .context("the last good definitions keep running")?;
             }
             Ok(())
@@ -160,13 +170,21 @@ impl Service {
     }
 
     /// Says what it changed in each table.
-    fn reload(&self, running: &mut Option<Running>) -> Result<Vec<Vec<String>>> {
-        let outcome = self.replace_engine(running);
+    fn reload(
+        &self,
+        running: &mut Option<Running>,
+        progress: &dyn Progress,
+    ) -> Result<Vec<TableChange>> {
+        let outcome = self.replace_engine(running, progress);
         *lock(&self.broken_edit) = outcome.as_ref().err().map(|error| format!("{error:#}"));
         outcome
     }
 
-    fn replace_engine(&self, running: &mut Option<Running>) -> Result<Vec<Vec<String>>> {
+    fn replace_engine(
+        &self,
+        running: &mut Option<Running>,
+        progress: &dyn Progress,
+    ) -> Result<Vec<TableChange>> {
         let sources = running.as_ref().context("the server is stopping")?.sources.clone();
         let old = self.engine();
         let project = Project::read(&old.project.root, self.environment.as_deref())?;
@@ -179,12 +197,24 @@ impl Service {
             "`lake`, `http`, `token` and the TLS files change only when the server is started again"
         );
         let trial = Engine::new(project.clone(), Access::Read, &self.host, Some(&old))?;
-        let changes = trial.check_definitions(&trial.state()?)?;
+        let (mut changes, writer) = (trial.check_definitions(&trial.state()?)?, old.writer()?);
+        if changes.iter().any(|it| it.rewritten_bytes > 0) {
+            // Ingest goes on meanwhile. Vacuum must not, as it would take these files for a crash's.
+            let _no_housekeeping = lock(&writer.next_vacuum);
+            let state = trial.state()?;
+            changes = trial.check_definitions(&state)?;
+            *lock(&writer.custody.rewritten) = trial.rewrite_ahead(&state, progress)?;
+            old.winding_down.cancel();
+        }
         drop(trial);
 
         // What cannot be flushed now is in the log, where the next engine finds it.
         let _ = self.wind_down(running);
-        let open = |project| Engine::new(project, Access::Serve, &self.host, Some(&old));
+        let open = |project| {
+            let opened = Engine::new(project, Access::Serve, &self.host, Some(&old));
+            lock(&writer.custody.rewritten).clear();
+            opened
+        };
         let (engine, outcome) = match open(project) {
             Ok(engine) => (engine, Ok(changes)),
             Err(error) => match open(old.project.clone()) {

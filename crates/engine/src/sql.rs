@@ -8,10 +8,10 @@ use anyhow::{Result, bail};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
-use datafusion::sql::sqlparser::tokenizer::{Span as SqlSpan, Token, Tokenizer};
-use penstock_project::{Name, Site, SourceFile, SqlDialect, relations_read};
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use penstock_project::{Name, Site, SqlDialect, relations_read};
 use penstock_query::{
-    Catalog, Effort, FileRejects, FileTable, Parameters, Session, Stop, StoredTable,
+    Catalog, Effort, FileRejects, FileTable, Parameters, STACK_BYTES, Session, Stop, StoredTable,
     is_out_of_memory,
 };
 use penstock_timeline::{END, Instant, RangeSet, is_finite};
@@ -22,9 +22,6 @@ pub use answer::{Answer, Caveat};
 use crate::state::{Forecast, Place, State};
 use crate::{Engine, Time, history};
 use answer::{LogEntry, query_error};
-
-/// Of a thread that plans or runs a query. A long chain of operators is a deep tree.
-pub(crate) const STACK_BYTES: usize = 64 << 20;
 
 /// One parsed statement.
 pub struct Statement {
@@ -41,7 +38,7 @@ impl Statement {
     }
 
     pub fn parse(sql: &str) -> Result<Vec<Statement>> {
-        let site = Site { file: SourceFile::new("query", sql), span: SqlSpan::empty() };
+        let site = Site::of_text("query", sql);
         Ok(penstock_query::parse(&site.file)?
             .into_iter()
             .map(|syntax| Statement { syntax, site: site.clone() })
@@ -146,7 +143,7 @@ impl Engine {
         let mut needed: HashSet<&Name> = scanned.iter().map(|(name, _)| name).collect();
         for view in self.views.iter().rev() {
             if needed.contains(&view.name) {
-                needed.extend(view.scans.iter().map(|scan| &scan.input));
+                needed.extend(view.all_scans().map(|scan| &scan.input));
             }
         }
         let is_needed = |name: &Name| needed.contains(name);
@@ -155,7 +152,7 @@ impl Engine {
                 self.views.iter().zip(&state.derived).filter(|(view, _)| is_needed(&view.name));
             let partials = self.serving.as_ref().map(|serving| &serving.partials);
             let tables = self.table_standings(&state, is_needed, |_| true);
-            Live::new(&session, tables, views, partials).expand(&plan)
+            Live::new(&session, tables, views, partials, state.now).expand(&plan)
         } else {
             session.optimize(&plan)
         };
@@ -220,10 +217,14 @@ impl Engine {
         for (name, place, pinned) in self.relations(state) {
             match self.view_at(place) {
                 Some(view) => {
-                    catalog.add_materialized_view(name, pinned.clone(), &view.spec.schema, None)
+                    catalog.add_materialized_view(name, pinned.clone(), &view.spec.schema, None);
+                    view.is_script().then(|| catalog.withhold_live(&view.name));
                 }
                 None => catalog.add_table(name, pinned.clone()),
             }
+        }
+        if named.as_ref().is_none_or(|named| named.contains(&Name::schema_versions())) {
+            catalog.add_table(Name::schema_versions(), self.schema_versions_table(state)?);
         }
         for view in self.project.definitions.views.iter().filter(|view| !view.materialized) {
             let is_named = named.as_ref().is_none_or(|named| named.contains(&view.name));

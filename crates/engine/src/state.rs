@@ -194,7 +194,8 @@ impl Engine {
         let mut standings = self.table_standings(state, &wanted, |_| true);
         let mut schedules = Vec::new();
         for (view, Pinned { snapshot, .. }) in self.views.iter().zip(&state.derived) {
-            let schedule = wanted(&view.name).then(|| Schedule::new(view, snapshot, &standings));
+            let schedule =
+                wanted(&view.name).then(|| Schedule::new(view, snapshot, &standings, state.now));
             standings
                 .extend(schedule.iter().map(|it| (view.name.clone(), it.standing(snapshot, true))));
             schedules.push(schedule);

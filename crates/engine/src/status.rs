@@ -1,11 +1,17 @@
 //! How complete each relation is, and what holds it back.
 
+mod exceptions;
+mod outstanding;
+
 use anyhow::Result;
 use penstock_project::Name;
-use penstock_store::Pinned;
-use penstock_timeline::is_finite;
+use penstock_store::{Failures, Pinned};
+use penstock_timeline::{RangeSet, is_finite};
 use penstock_views::{Materialized, Schedule, Standings, closes_at};
 use serde::Serialize;
+
+pub use exceptions::{AuditStatus, BackfillStatus, Drift, LateStatus};
+pub use outstanding::Outstanding;
 
 use crate::state::{Forecast, State};
 use crate::troubles::Job;
@@ -51,6 +57,16 @@ pub struct RelationStatus {
     pub frozen_before: Option<Time>,
     /// The `retention` has deleted the rows before this.
     pub expired_before: Option<Time>,
+    pub audits: Vec<AuditStatus>,
+    /// Intervals before this are as an earlier definition published them.
+    pub kept_before: Option<Time>,
+    /// Late events no longer restate the intervals before this.
+    pub final_before: Option<Time>,
+    pub late: Option<LateStatus>,
+    pub backfill: Option<BackfillStatus>,
+    /// Until when the rows of its previous definition are kept.
+    pub rollback_until: Option<Time>,
+    pub drift: Vec<Drift>,
 }
 
 /// Intervals that have events, but have not closed, so the view does not show them yet.
@@ -78,7 +94,14 @@ impl RelationStatus {
 impl Engine {
     pub fn status(&self) -> Result<Status> {
         let (state, definitions) = (self.state()?, &self.project.definitions);
-        let tables = (0..state.tables.len()).map(|at| self.table_status(at, &state));
+        let tables = definitions.tables.iter().zip(&state.tables).enumerate().map(
+            |(at, (table, stored))| {
+                Ok(RelationStatus {
+                    drift: exceptions::drift(table, stored),
+                    ..self.table_status(at, &state)?
+                })
+            },
+        );
         let mut relations = tables.collect::<Result<Vec<_>>>()?;
         let forecast = self.forecast(&state, |_| true);
         let mut materialized = 0..;
@@ -164,11 +187,21 @@ impl Engine {
         let (schedule, standings) = (forecast.schedule(at), &forecast.standings);
         let (view, state, snapshot) = (&self.views[at], &schedule.state, &stored.snapshot);
         let due = &standings[&view.name].pending;
-        let failed = state.failed.subtract(&state.current);
-        let held_back_by = self.trouble(&view.name, Job::Refresh).or(match &state.error {
+        let failures = if schedule.is_withdrawn { &Failures::default() } else { &state.failures };
+        let held_back_by = self.trouble(&view.name, Job::Refresh).or(match failures.summary() {
             _ if snapshot.version.is_none() => Some("not built yet".into()),
+            _ if schedule.is_withdrawn => Some(
+                "rolled back, and not refreshed until its definition is restored in the project"
+                    .into(),
+            ),
+            Some(why) if schedule.is_rebuild => {
+                Some(format!("its new definition is not applied: {why}"))
+            }
             _ if schedule.is_rebuild => Some("its definition has changed".into()),
-            Some(error) if !failed.is_empty() => Some(format!("failed: {error}")),
+            Some(why) if schedule.resting.meets(&state.published) => {
+                Some(format!("stale, as its restatement failed: {why}"))
+            }
+            Some(why) => Some(format!("failed: {why}")),
             _ if due.is_empty() => {
                 blocker(view, schedule, standings).map(|input| format!("held back by {input}"))
             }
@@ -178,14 +211,22 @@ impl Engine {
             _ => Some("stale: its inputs have changed".into()),
         });
         let finite = |instant| is_finite(instant).then_some(Time(instant));
+        let end_of = |ranges: &RangeSet| ranges.hull().and_then(|it| finite(it.end));
+        let is_undoable = snapshot.ledger.previous.as_ref().is_some_and(|it| !it.is_newer);
         RelationStatus {
             complete_through: finite(schedule.published_through()),
-            frozen_before: state.frozen.hull().and_then(|frozen| finite(frozen.end)),
+            frozen_before: end_of(&state.frozen),
+            kept_before: end_of(&state.kept),
+            final_before: end_of(&schedule.is_final),
+            audits: failures.findings.iter().map(AuditStatus::of).collect(),
+            late: LateStatus::of(&state.late),
+            backfill: BackfillStatus::of(&state.backfill, &schedule.occupied),
+            rollback_until: self.rollback_until(view, snapshot).filter(|_| is_undoable).map(Time),
             is_current: held_back_by.is_none(),
             held_back_by,
             open: self.open_intervals(at, schedule, standings),
             due: Span::all(due),
-            failed: Span::all(&failed),
+            failed: Span::all(&failures.failed),
             ..RelationStatus::stored(&view.name, Kind::MaterializedView, stored)
         }
     }
@@ -215,7 +256,10 @@ pub(crate) fn blocker(
     inputs: &Standings,
 ) -> Option<String> {
     let blocks = |scan: &&penstock_views::Scan| {
-        !view.affected(scan, &inputs[&scan.input].blocked).intersect(&schedule.blocked).is_empty()
+        view.affected(&scan.map, &inputs[&scan.input].blocked_for(scan)).meets(&schedule.blocked)
     };
-    view.scans.iter().find(blocks).map(|scan| scan.input.to_string())
+    view.all_scans()
+        .find(blocks)
+        .filter(|_| !schedule.is_withdrawn)
+        .map(|scan| scan.input.to_string())
 }

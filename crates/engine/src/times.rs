@@ -1,7 +1,6 @@
 //! Times in reports. In JSON they are RFC 3339 in UTC, and `null` where there is no bound.
 
-use chrono::{DateTime, SecondsFormat};
-use penstock_timeline::{Instant, Range, RangeSet, is_finite};
+use penstock_timeline::{Instant, Range, RangeSet};
 use serde::{Serialize, Serializer};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -9,8 +8,7 @@ pub struct Time(pub Instant);
 
 impl Time {
     pub fn to_rfc_3339(self) -> Option<String> {
-        let time = DateTime::from_timestamp_micros(self.0).filter(|_| is_finite(self.0))?;
-        Some(time.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+        penstock_timeline::to_rfc_3339(self.0)
     }
 }
 

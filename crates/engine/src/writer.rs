@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use anyhow::{Result, ensure};
 use penstock_decode::Target;
-use penstock_ingest::{Budget, Intake, Intaker, Loader, PinnedTable, Progress, Stored};
+use penstock_ingest::{Budget, Intake, Intaker, Loader, PinnedTable, Progress, Rewritten, Stored};
 use penstock_project::Table;
 use penstock_query::Rules;
 use penstock_store::threads::lock;
@@ -26,12 +26,14 @@ pub(crate) struct Custody {
     pub held: Held,
     pub metrics: Metrics,
     pub history: History,
+    /// Files for a change of columns that is yet to be committed.
+    pub rewritten: Mutex<Rewritten>,
 }
 
 impl Custody {
     pub fn acquire(lake: &Path) -> Result<Self> {
-        let (held, metrics, history) = Default::default();
-        Ok(Custody { _lock: WriterLock::acquire(lake)?, held, metrics, history })
+        let (held, metrics, history, rewritten) = Default::default();
+        Ok(Custody { _lock: WriterLock::acquire(lake)?, held, metrics, history, rewritten })
     }
 }
 
@@ -83,11 +85,14 @@ impl Writer {
             settings.disk_reserve,
             disks,
         ));
-        let logs = engine.local.logs()?;
+        let (logs, pacing) = (engine.local.logs()?, Pacing::default());
         let slot = |((table, stored), rules): ((&Table, Stored), Rules)| {
             let counters = custody.metrics.events_of(&table.name);
-            let count =
-                move |it: &crate::Receipt| counters.add(it.accepted, it.rejected, it.duplicate);
+            let traffic = pacing.traffic.clone();
+            let count = move |it: &crate::Receipt| {
+                counters.add(it.accepted, it.rejected, it.duplicate);
+                traffic.add(it.accepted + it.rejected + it.duplicate);
+            };
             Ok(TableSlot {
                 committer: Committer::default(),
                 intake: Intake::open(stored, &logs, &budget, Box::new(count))?,
@@ -103,7 +108,7 @@ impl Writer {
             custody,
             budget,
             troubles: Troubles::new(engine.session.lake.clock.clone(), engine.winding_down.clone()),
-            pacing: Pacing::default(),
+            pacing,
             next_vacuum: Mutex::new(i64::MIN),
             is_retired: false.into(),
         })

@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use penstock_project::hidden;
 use penstock_store::threads::{lock, on_threads};
-use penstock_store::{Chunk, KeyFile, Snapshot, TableWriter, Written, with_schema};
-use penstock_timeline::Instant;
+use penstock_store::{Chunk, KeyFile, Snapshot, TableWriter, Written, instants, with_schema};
+use penstock_timeline::{Instant, Zone};
 
 use crate::{Intake, Loader, Stored, keyed};
 
@@ -37,6 +38,11 @@ impl Loader<'_> {
             }
             None => self.write(&stored.appended, &sealed.rows)?,
         };
+        let latest = |chunk: &Arc<Chunk>| {
+            instants(&chunk.batch[hidden::INGESTED_AT], Zone::UTC).iter().copied().max()
+        };
+        commit.ledger.arrived_through =
+            sealed.rows.iter().map(latest).fold(commit.ledger.arrived_through, Ord::max);
         (commit.ledger.keys, commit.ledger.sources) = (sealed.keys.kept, sealed.sources);
         if let Some((numbers, content)) = sealed.keys.new {
             let name = stored.appended.attach("keys", content)?;

@@ -8,9 +8,11 @@ mod input;
 mod intake;
 mod keyed;
 mod matching;
+mod migrate;
 mod pipeline;
 mod rejects;
 mod replace;
+mod replay;
 mod rotation;
 mod rows;
 mod specs;
@@ -29,7 +31,12 @@ pub use intake::{
     Backlog, Budget, Identity, Intake, Intaker, LogHome, PinnedTable, Receipt, Refusal, Rejection,
     Request,
 };
+pub use migrate::{Migration, Misfit, Rewritten, widen, widens};
+pub use replay::ReplayReport;
 pub use specs::specs;
+
+/// How many rejects a report quotes.
+const NOTES_SHOWN: usize = 5;
 
 /// A table's DEFAULT, generated, NOT NULL and CHECK clauses.
 pub trait RowRules: Send + Sync {
@@ -119,6 +126,7 @@ pub struct LoadReport {
 #[derive(Clone, Debug, Serialize)]
 pub struct RejectNote {
     pub source: String,
+    /// 0 if it is not known.
     pub line: u64,
     pub reason: String,
 }
@@ -181,6 +189,9 @@ impl std::fmt::Display for RejectNote {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         // The reason quotes the input, which must not reach a terminal as control codes.
         let reason = self.reason.replace(char::is_control, "\u{fffd}");
-        write!(out, "{}:{}: {reason}", self.source, self.line)
+        match self.line {
+            0 => write!(out, "{}: {reason}", self.source),
+            line => write!(out, "{}:{line}: {reason}", self.source),
+        }
     }
 }

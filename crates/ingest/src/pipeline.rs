@@ -11,9 +11,8 @@ use penstock_store::{LoadedFile, TableWriter, Unfinished};
 
 use crate::content::{self, Continuation, HEAD_BYTES, Hasher};
 use crate::rows::{Provenance, RowMaker};
-use crate::{Input, LoadReport, Loader, RejectNote};
+use crate::{Input, LoadReport, Loader, NOTES_SHOWN, RejectNote};
 
-const NOTES_SHOWN: usize = 5;
 /// A file with this many rejects is judged by the part read so far.
 const REJECTS_BEFORE_EARLY_STOP: u64 = 100_000;
 

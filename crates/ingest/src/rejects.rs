@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use penstock_store::{Commit, PairedRejects, Snapshot, TableWriter};
+use penstock_store::{Commit, DataFile, PairedRejects, Snapshot, TableWriter};
 
 use crate::replace;
 
@@ -22,11 +22,19 @@ pub(crate) fn pair_with(
     let mut change = rejected.begin("LOAD");
     replace::drop_loads(rejected, dropped, &mut change, threads)?;
     change.add.extend(writer.finish(threads)?.files);
-    let is_empty = change.add.is_empty() && change.remove.is_empty();
-    let pair =
-        PairedRejects { version: table.next_version(), add: change.add, remove: change.remove };
-    commit.ledger.rejects = (!is_empty).then_some(pair);
+    pair(commit, table, change.add, change.remove);
     Ok(())
+}
+
+pub(crate) fn pair(
+    commit: &mut Commit,
+    table: &Snapshot,
+    add: Vec<DataFile>,
+    remove: Vec<DataFile>,
+) {
+    let is_empty = add.is_empty() && remove.is_empty();
+    let pair = PairedRejects { version: table.next_version(), add, remove };
+    commit.ledger.rejects = (!is_empty).then_some(pair);
 }
 
 pub(crate) fn complete_pair(table: &Snapshot, rejected: &mut Arc<Snapshot>) -> Result<()> {

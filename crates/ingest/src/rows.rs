@@ -19,11 +19,11 @@ pub(crate) const UPSERT: &str = "upsert";
 pub(crate) const DELETE: &str = "delete";
 
 pub(crate) struct RowMaker<'a> {
-    table: &'a Table,
+    pub table: &'a Table,
     rules: &'a dyn RowRules,
     pub floor: Option<Instant>,
     schema: SchemaRef,
-    rejected_schema: SchemaRef,
+    pub rejected_schema: SchemaRef,
     pub zone: Zone,
     pub now: Instant,
 }
@@ -70,6 +70,12 @@ impl<'a> RowMaker<'a> {
                 hidden::SOURCE => repeat_text(from.source, rows),
                 hidden::EXTRA => decoded.extra.clone(),
                 hidden::RAW if table.input.keep_raw => decoded.raw(),
+                hidden::HEADER
+                    if let Some(header) =
+                        decoded.header.as_ref().filter(|_| table.input.keep_raw) =>
+                {
+                    repeat_text(header, rows)
+                }
                 // Until they become changes, keyed rows carry their order, so that the last one wins.
                 hidden::LOAD if table.is_keyed() => Arc::new(Int64Array::from_iter_values(
                     ((from.sequence as i64) << 32..).take(rows),
@@ -117,6 +123,18 @@ impl<'a> RowMaker<'a> {
         )
     }
 
+    /// Replayed rows arrive now, unless their arrival is their time and has not expired.
+    pub fn arriving(&self, rows: RecordBatch) -> Result<RecordBatch> {
+        let (at, mut columns) =
+            (self.schema.index_of(hidden::INGESTED_AT)?, rows.columns().to_vec());
+        let stands = |first: &Instant| self.table.time.is_none() && self.floor <= Some(*first);
+        let times = instants(&columns[at], self.zone);
+        let times = times.iter().map(|first| if stands(first) { *first } else { self.now });
+        let times = TimestampMicrosecondArray::from_iter_values(times);
+        columns[at] = Arc::new(times.with_data_type(columns[at].data_type().clone()));
+        Ok(RecordBatch::try_new(rows.schema(), columns)?)
+    }
+
     pub fn rejects(&self, rejects: &[Reject], from: &Provenance) -> Result<RecordBatch> {
         let not_text = rejects.iter().map(|it| str::from_utf8(&it.raw).is_err().then_some(&it.raw));
         let columns: Vec<ArrayRef> = vec![
@@ -127,6 +145,7 @@ impl<'a> RowMaker<'a> {
             self.now(self.rejected_schema.field(4), rejects.len()),
             Arc::new(BinaryArray::from_iter(not_text)),
             Arc::new(Int64Array::from_value(from.load, rejects.len())),
+            Arc::new(StringArray::from_iter(rejects.iter().map(|it| it.header.as_deref()))),
         ];
         Ok(RecordBatch::try_new(self.rejected_schema.clone(), columns)?)
     }

@@ -30,6 +30,7 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
         Some((hidden::EXTRA, Json)),
         table.input.keep_raw.then_some((hidden::RAW, Text)),
         Some((hidden::LOAD, BigInt)),
+        table.input.keep_raw.then_some((hidden::HEADER, Text)),
     ];
     let added = added.into_iter().flatten().collect();
     let rejected = [
@@ -40,6 +41,7 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
         (REJECTED_AT, Timestamp),
         (hidden::RAW_BYTES, Binary),
         (hidden::LOAD, BigInt),
+        (hidden::HEADER, Text),
     ];
     let rejected = Arc::new(Schema::new(rejected.map(field).to_vec()));
     let rejected = TableSpec::new(rejected, Some(REJECTED_AT));

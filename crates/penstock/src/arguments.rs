@@ -1,8 +1,10 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use clap::builder::PossibleValuesParser;
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum, value_parser};
+use penstock_timeline::{Period, Zone};
 use penstock_workload::EXAMPLES;
 use serde::{Deserialize, Serialize};
 
@@ -35,12 +37,18 @@ pub enum Command {
     Plan {
         #[arg(long, value_enum, default_value_t)]
         format: ReportFormat,
+        /// Check the project alone, with no lake, files or secrets
+        #[arg(long)]
+        offline: bool,
     },
     /// Apply the definitions, load new files and refresh what is stale
     Run {
         /// Believe a clock that has jumped far ahead, so that closing and expiry go on
         #[arg(long)]
         trust_clock: bool,
+        /// Delete the data of a table or view that is no longer defined; may be repeated
+        #[arg(long, value_name = "NAME")]
+        drop: Vec<String>,
     },
     /// Run continuously, and take events and queries over HTTP
     Serve(Serve),
@@ -68,6 +76,86 @@ pub enum Command {
         #[arg(long, value_enum, default_value_t)]
         format: ReportFormat,
     },
+    /// Compute a view's published intervals again, and then the views that depend on them
+    Backfill(Backfill),
+    /// Return a view to the rows of its previous definition, without computing them
+    Rollback {
+        view: String,
+        /// Apply the definition that a rollback took back after all
+        #[arg(long)]
+        undo: bool,
+    },
+    /// Run a table's rejected records through today's definition
+    Replay(Replay),
+    /// Block until a view or table is complete through a time
+    Wait(Wait),
+    /// Print a table's columns as JSON Schema
+    Schema {
+        table: String,
+        /// [default: the latest]
+        #[arg(long, value_name = "N")]
+        version: Option<usize>,
+    },
+    /// Run the cases in tests/, with no lake or secrets
+    Test {
+        /// Only the cases whose file, name or view has this in it
+        filter: Option<String>,
+    },
+}
+
+#[derive(Args, Serialize, Deserialize)]
+pub struct Times {
+    /// The start, such as 2024-03-01 or 2024-03-01T12:00:00Z [default: the beginning]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub from: Option<String>,
+    /// The end, which is left out [default: the end]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub to: Option<String>,
+}
+
+#[derive(Args, Serialize, Deserialize)]
+pub struct Backfill {
+    pub view: String,
+    #[command(flatten)]
+    pub times: Times,
+    /// Only show what would be computed
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Publish these intervals of this view even where an audit fails
+    #[arg(long)]
+    pub ignore_audits: bool,
+}
+
+#[derive(Args, Serialize, Deserialize)]
+#[command(group(ArgGroup::new("range").args(["from", "to"]).multiple(true).requires("reparse")))]
+pub struct Replay {
+    pub table: String,
+    /// Instead, read the stored rows again from what `keep_raw` kept
+    #[arg(long)]
+    pub reparse: bool,
+    #[command(flatten)]
+    pub times: Times,
+}
+
+#[derive(Args)]
+pub struct Wait {
+    #[arg(value_name = "VIEW")]
+    pub relation: String,
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub through: String,
+    /// Fail after this long, such as 90s or '2 hours' [default: never]
+    #[arg(long, value_name = "LENGTH", value_parser = length)]
+    pub timeout: Option<Duration>,
+}
+
+/// It stays text until the project's zone is known.
+fn time(text: &str) -> Result<String, String> {
+    penstock_engine::parse_time(text, Zone::UTC).map(|_| text.into())
+}
+
+fn length(text: &str) -> Result<Duration, &'static str> {
+    let period: Period = text.parse().map_err(|()| "expected an amount and a unit, such as 90s")?;
+    Ok(Duration::from_micros(period.nominal() as u64))
 }
 
 #[derive(Args)]

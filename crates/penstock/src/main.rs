@@ -1,6 +1,7 @@
 //! The command line. Data goes to stdout; progress, summaries and notes go to stderr.
 
 mod arguments;
+mod cases;
 mod commands;
 mod control;
 mod demo;
@@ -9,6 +10,7 @@ mod progress;
 mod serve;
 mod shell;
 mod show;
+mod wait;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
@@ -20,7 +22,7 @@ use penstock_engine::{Access, Caller, Engine, Host};
 use penstock_project::SETTINGS_FILE;
 
 use arguments::{Arguments, Command};
-use commands::{Executor, Order};
+use commands::{Executor, Order, Outcome};
 use control::Client;
 use progress::Bars;
 use shell::Backend;
@@ -43,7 +45,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            show::error(&error);
+            eprint!("{}", show::error(&error));
             ExitCode::FAILURE
         }
     }
@@ -66,14 +68,26 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
         Command::Serve(options) => {
             serve::run(&options, env, &host, tracing::Level::INFO, |_| Ok(()))?
         }
-        Command::Plan { format } => {
-            let engine = open(Access::Read)?;
+        Command::Plan { format, offline } => {
+            let engine =
+                if offline { Engine::offline(root, env, &host)? } else { open(Access::Read)? };
             let plan = engine.plan()?;
-            io::stdout()
-                .write_all(format.render(&plan, || show::plan(&plan, engine.zone()))?.as_bytes())?;
+            io::stdout().write_all(
+                format.render(&plan, || show::plan(&plan, engine.zone(), offline))?.as_bytes(),
+            )?;
         }
-        Command::Run { trust_clock } => {
-            return order(Order::Run { trusts_clock: trust_clock }, env, &host);
+        Command::Run { trust_clock, drop } => {
+            return order(Order::Run { trusts_clock: trust_clock, drops: drop }, env, &host);
+        }
+        Command::Backfill(backfill) => return order(Order::Backfill(backfill), env, &host),
+        Command::Rollback { view, undo } => {
+            return order(Order::Rollback { view, undo }, env, &host);
+        }
+        Command::Replay(replay) => return order(Order::Replay(replay), env, &host),
+        Command::Wait(wait) => wait::run(wait, env, &host)?,
+        Command::Test { filter } => return cases::run(filter.as_deref(), env, &host),
+        Command::Schema { table, version } => {
+            writeln!(io::stdout(), "{:#}", open(Access::Read)?.json_schema(&table, version)?)?
         }
         Command::Status { format } => return order(Order::Status { format }, env, &host),
         Command::Load { table, files, append, replace } => {
@@ -99,18 +113,19 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
     Ok(true)
 }
 
-/// Through the project's server, if one is running.
 fn order(order: Order, environment: Option<&str>, host: &Host) -> Result<bool> {
-    let outcome = match Client::find(environment)? {
-        Some(server) => server.order(order, &Bars::new())?,
-        None => {
-            let access =
-                if matches!(order, Order::Status { .. }) { Access::Read } else { Access::Write };
-            let engine = Engine::open(Path::new("."), environment, access, host)?;
-            order.carry_out(&Executor::Own(engine.into()), &Bars::new())?
-        }
-    };
+    let outcome = outcome(order, environment, host)?;
     eprint!("{}", outcome.stderr);
     io::stdout().write_all(outcome.stdout.as_bytes())?;
     Ok(!outcome.has_failed)
+}
+
+/// Through the project's server, if one is running.
+fn outcome(order: Order, environment: Option<&str>, host: &Host) -> Result<Outcome> {
+    if let Some(server) = Client::find(environment)? {
+        return server.order(order, &Bars::new());
+    }
+    let access = if order.writes() { Access::Write } else { Access::Read };
+    let engine = Engine::open(Path::new("."), environment, access, host)?;
+    order.carry_out(&Executor::Own(engine.into()), &Bars::new())
 }

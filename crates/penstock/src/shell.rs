@@ -68,7 +68,7 @@ pub fn interact(backend: &Backend, output: Output) -> Result<()> {
             history.push(sql.trim_end().into());
             backend
                 .answer(&std::mem::take(&mut sql), output)
-                .unwrap_or_else(|error| show::error(&error));
+                .unwrap_or_else(|error| eprint!("{}", show::error(&error)));
         }
     }
 }

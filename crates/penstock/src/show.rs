@@ -1,20 +1,22 @@
 //! Reports as text for people.
 
+mod changes;
 mod grid;
 mod plan;
 mod run;
 mod status;
 
-use penstock_engine::{Caveat, Expiry, Open, Span, Started};
+use penstock_engine::{AuditStatus, Caveat, Expiry, Open, Span, Started};
 use penstock_timeline::Zone;
 
+pub use changes::{backfill, replay, rollback};
 pub use grid::Grid;
 pub use plan::plan;
 pub use run::{load, run};
 pub use status::status;
 
-pub fn error(error: &anyhow::Error) {
-    eprintln!("error: {}", printable(&format!("{error:#}")));
+pub fn error(error: &anyhow::Error) -> String {
+    text([format!("error: {error:#}")])
 }
 
 /// Text that may quote input, with nothing in it that a terminal would obey.
@@ -67,8 +69,30 @@ pub fn caveats(caveats: &[Caveat], zone: Zone) -> String {
     text(caveats.iter().map(line))
 }
 
-fn text(lines: impl IntoIterator<Item = String>) -> String {
+pub fn text(lines: impl IntoIterator<Item = String>) -> String {
     lines.into_iter().map(|line| printable(&line) + "\n").collect()
+}
+
+/// Each text beside its name, in two columns.
+fn labelled<'a>(texts: &'a [(&String, String)]) -> impl Iterator<Item = String> + 'a {
+    let width = texts.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    texts.iter().flat_map(move |(name, text)| {
+        let labels = [name.as_str()].into_iter().chain(std::iter::repeat(""));
+        labels.zip(text.lines()).map(move |(label, line)| format!("{label:width$}  {line}"))
+    })
+}
+
+/// A line, and then a few of the offending rows.
+fn audit(audit: &AuditStatus, zone: Zone) -> impl Iterator<Item = String> {
+    const SAMPLES_SHOWN: usize = 5;
+    let (name, ranges) = (&audit.audit, spans(&audit.ranges, zone));
+    let heading = match audit.blocks {
+        true => format!("error: {ranges} failed the audit `{name}`"),
+        false => format!("warning: {ranges} is published, but failed the audit `{name}`"),
+    };
+    [heading]
+        .into_iter()
+        .chain(audit.samples.iter().take(SAMPLES_SHOWN).map(|row| format!("  {row}")))
 }
 
 fn expiry(expiry: &Expiry, zone: Zone) -> String {

@@ -1,12 +1,11 @@
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use penstock_timeline::Period;
-use sqlparser::ast::{ObjectName, Query};
+use sqlparser::ast::{ObjectName, Spanned};
 
-use crate::options::Options;
 use crate::parse::{self, Body, Statement};
-use crate::{Diagnostic, Name, Retention, Site, SourceFile, Table, order};
+use crate::{Audit, Diagnostic, Name, Site, SourceFile, Table, View, order};
 
 #[derive(Clone, Debug, Default)]
 pub struct Definitions {
@@ -15,71 +14,72 @@ pub struct Definitions {
     pub views: Vec<View>,
 }
 
-#[derive(Clone, Debug)]
-pub struct View {
-    pub name: Name,
-    pub site: Site,
-    pub comment: Option<String>,
-    pub materialized: bool,
-    pub query: Box<Query>,
-    /// The `time` option, which overrides the inferred time column.
-    pub time: Option<(String, Site)>,
-    /// The `every` option, which overrides the inferred interval.
-    pub every: Option<(Period, Site)>,
-    pub retention: Option<Retention>,
-}
-
 impl Definitions {
-    pub fn parse(files: &[Arc<SourceFile>]) -> Result<Self, Diagnostic> {
-        let (mut tables, mut views) = (Vec::new(), Vec::new());
+    /// The files that script steps depend on are read from `root`.
+    pub fn parse(files: &[Arc<SourceFile>], root: &Path) -> Result<Self, Diagnostic> {
+        let (mut tables, mut views, mut audits) = (Vec::new(), Vec::new(), Vec::new());
         let mut defined: BTreeMap<Name, Site> = BTreeMap::new();
         for file in files {
             for Statement { name, site, options, body } in parse::statements(file)? {
                 let name = relation_name(&name, &site)?;
-                if let Some(first) = defined.insert(name.clone(), site.clone()) {
-                    let place = format!("{}:{}", first.file.name, first.span.start.line);
-                    return Err(site
-                        .error(format!("`{name}` is defined twice"))
-                        .help(format!("the other definition is at {place}")));
+                if !matches!(body, Body::Audit { .. })
+                    && let Some(first) = defined.insert(name.clone(), site.clone())
+                {
+                    return Err(defined_twice(&name.to_string(), &site, &first));
                 }
                 match body {
                     Body::Table { columns, constraints } => {
                         tables.push(Table::from_syntax(name, site, columns, constraints, options)?);
                     }
                     Body::View { materialized, query } => {
-                        views.push(view(name, site, materialized, query, options)?);
+                        views.push(View::from_syntax(
+                            name,
+                            site,
+                            materialized,
+                            query,
+                            options,
+                            root,
+                        )?);
+                    }
+                    Body::Audit { view, query } => {
+                        audits.push((view, Audit::named(name.to_string(), site, query, options)?));
                     }
                 }
             }
         }
+        audits.into_iter().try_for_each(|(view, audit)| attach(audit, &view, &mut views))?;
         Ok(Definitions { tables, views: order::by_dependency(views)? })
     }
 
     pub fn table(&self, name: &Name) -> Option<&Table> {
         self.tables.iter().find(|table| table.name == *name)
     }
+
+    pub(crate) fn dependencies(&self) -> impl Iterator<Item = &crate::Dependency> {
+        self.views.iter().flat_map(|view| &view.script).flat_map(|script| &script.depends)
+    }
 }
 
-fn view(
-    name: Name,
-    site: Site,
-    materialized: bool,
-    query: Box<Query>,
-    mut options: Options,
-) -> Result<View, Diagnostic> {
-    let comment = options.take("comment").map(|setting| setting.value);
-    let (mut time, mut every, mut retention) = (None, None, None);
-    if materialized {
-        time = options.take("time").map(|setting| (setting.value, setting.value_site));
-        every = options.read("every", |it| Ok((it.period()?, it.value_site.clone())))?;
-        retention = options.read("retention", Retention::read)?;
+fn defined_twice(name: &str, site: &Site, first: &Site) -> Diagnostic {
+    let place = format!("{}:{}", first.file.name, first.span.start.line);
+    site.error(format!("`{name}` is defined twice"))
+        .help(format!("the other definition is at {place}"))
+}
+
+fn attach(audit: Audit, named: &ObjectName, views: &mut [View]) -> Result<(), Diagnostic> {
+    let name = Name::from_sql(named);
+    let is_it = |view: &&mut View| view.materialized && Some(&view.name) == name.as_ref();
+    let Some(view) = views.iter_mut().find(is_it) else {
+        let known = views.iter().filter(|view| view.materialized).map(|it| it.name.to_string());
+        let error =
+            audit.site.narrow(named.span()).error(format!("`{named}` is not a materialized view"));
+        return Err(error.suggest(&named.to_string(), known));
+    };
+    if let Some(first) = view.audits.iter().find(|it| it.name == audit.name) {
+        return Err(defined_twice(&audit.name, &audit.site, &first.site));
     }
-    options.finish(if materialized {
-        "materialized view"
-    } else {
-        "view that is not materialized"
-    })?;
-    Ok(View { name, site, comment, materialized, query, time, every, retention })
+    view.audits.push(audit);
+    Ok(())
 }
 
 /// A name becomes a folder in the lake, so it must be safe on every file system and object store.

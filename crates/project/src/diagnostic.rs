@@ -35,6 +35,11 @@ pub struct Site {
 }
 
 impl Site {
+    /// The whole of a text that is in no file.
+    pub fn of_text(name: &str, text: impl Into<String>) -> Site {
+        Site { file: SourceFile::new(name, text), span: Span::empty() }
+    }
+
     /// Another place in the same file, or this one if the parser kept no position for it.
     pub fn narrow(&self, span: Span) -> Site {
         let span = if span.start.line == 0 { self.span } else { span };
@@ -42,12 +47,16 @@ impl Site {
     }
 
     pub fn error(&self, message: impl fmt::Display) -> Diagnostic {
-        let mut diagnostic = Diagnostic::new(message);
-        if self.span.start.line > 0 {
-            let bytes = self.file.offset(self.span.start)..self.file.offset(self.span.end);
-            diagnostic = diagnostic.at(&self.file, bytes);
+        self.adopt(Diagnostic::new(message))
+    }
+
+    /// Shows `diagnostic` here.
+    pub fn adopt(&self, diagnostic: Diagnostic) -> Diagnostic {
+        if self.span.start.line == 0 {
+            return diagnostic;
         }
         diagnostic
+            .at(&self.file, self.file.offset(self.span.start)..self.file.offset(self.span.end))
     }
 }
 

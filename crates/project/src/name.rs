@@ -39,6 +39,10 @@ impl Name {
         }
     }
 
+    pub fn schema_versions() -> Name {
+        Name::new(Some("system"), "schema_versions")
+    }
+
     pub fn rejected(&self) -> Name {
         Name::new(Some(&self.schema), &format!("{}_rejected", self.name))
     }

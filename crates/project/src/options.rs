@@ -1,8 +1,10 @@
 //! The `WITH (name = value, …)` list of a definition.
 
 use penstock_timeline::Period;
+use sqlparser::parser::{Parser, ParserError};
+use sqlparser::tokenizer::Token;
 
-use crate::{Diagnostic, Site};
+use crate::{Diagnostic, Site, SourceFile, SqlDialect};
 
 pub(crate) struct Setting {
     pub name: String,
@@ -23,6 +25,19 @@ impl Setting {
                 .error(format!("unknown {} `{}`", self.name, self.value))
                 .suggest(&self.value, choices.iter().map(|(name, _)| name))
         })
+    }
+
+    /// Reads the whole value as a piece of SQL.
+    pub fn sql<T>(
+        &self,
+        read: impl FnOnce(&mut Parser) -> Result<T, ParserError>,
+    ) -> Result<T, Diagnostic> {
+        let parsed = Parser::new(&SqlDialect).try_with_sql(&self.value).and_then(|mut parser| {
+            let value = read(&mut parser)?;
+            parser.expect_token(&Token::EOF).map(|_| value)
+        });
+        let text = || SourceFile::new(&self.name, &self.value);
+        parsed.map_err(|error| self.value_site.adopt(Diagnostic::syntax(&text(), error)))
     }
 
     pub fn flag(&self) -> Result<bool, Diagnostic> {

@@ -64,11 +64,7 @@ impl Visitor for Finder {
 pub(crate) fn by_dependency(views: Vec<View>) -> Result<Vec<View>, Diagnostic> {
     let positions: HashMap<&Name, usize> = views.iter().map(|view| &view.name).zip(0..).collect();
     let inputs = |view: &View| {
-        let names = relations_read(&view.query);
-        names
-            .iter()
-            .filter_map(|name| positions.get(&Name::from_sql(name)?.without_live()).copied())
-            .collect()
+        view.inputs().iter().filter_map(|name| positions.get(name).copied()).collect()
     };
     let mut sorter = Sorter {
         inputs: views.iter().map(inputs).collect(),

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use sqlparser::ast::{ColumnOption, DataType, Ident, ObjectName, Query, Spanned, TableConstraint};
+use sqlparser::ast::{
+    ColumnOption, DataType, Ident, ObjectName, Query, Spanned, TableConstraint, TimezoneInfo,
+};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Span, Token};
@@ -21,6 +23,7 @@ pub(crate) struct Statement {
 pub(crate) enum Body {
     Table { columns: Vec<ColumnSyntax>, constraints: Vec<(TableConstraint, Site)> },
     View { materialized: bool, query: Box<Query> },
+    Audit { view: ObjectName, query: Box<Query> },
 }
 
 pub(crate) struct ColumnSyntax {
@@ -28,6 +31,8 @@ pub(crate) struct ColumnSyntax {
     pub data_type: DataType,
     pub type_site: Site,
     pub options: Vec<(ColumnOption, Site)>,
+    /// Its `WITH (…)`.
+    pub settings: Options,
 }
 
 pub(crate) fn statements(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
@@ -78,8 +83,13 @@ impl Reader<'_> {
         let materialized = self.parser.parse_keyword(MATERIALIZED);
         let kinds: &[Keyword] = if materialized { &[VIEW] } else { &[TABLE, VIEW, SCHEMA] };
         let here = self.site(self.parser.peek_token().span);
+        let is_audit = matches!(&self.parser.peek_token_ref().token, Token::Word(it) if it.value.eq_ignore_ascii_case("audit"));
+        if creates && is_audit && !materialized {
+            return self.audit().map(Some);
+        }
         let Some(kind) = self.parser.parse_one_of_keywords(kinds).filter(|_| creates) else {
-            let expected = "expected CREATE TABLE, CREATE VIEW or CREATE MATERIALIZED VIEW";
+            let expected =
+                "expected CREATE TABLE, CREATE VIEW, CREATE MATERIALIZED VIEW or CREATE AUDIT";
             let help = "a project's SQL files hold definitions; run queries with `penstock sql`";
             return Err(here.error(expected).help(help).into());
         };
@@ -100,6 +110,17 @@ impl Reader<'_> {
             }
         };
         Ok(Some(Statement { name, site, options, body }))
+    }
+
+    /// `AUDIT name ON view AS query`.
+    fn audit(&mut self) -> Result<Statement, Error> {
+        self.parser.advance_token();
+        let name = self.parser.parse_object_name(false)?;
+        self.parser.expect_keyword_is(Keyword::ON)?;
+        let (view, options) = (self.parser.parse_object_name(false)?, self.options()?);
+        self.parser.expect_keyword_is(Keyword::AS)?;
+        let body = Body::Audit { view, query: self.parser.parse_query()? };
+        Ok(Statement { site: self.site(name.span()), name, options, body })
     }
 
     fn table_body(&mut self) -> Result<Body, Error> {
@@ -135,10 +156,22 @@ impl Reader<'_> {
     fn column(&mut self) -> Result<ColumnSyntax, Error> {
         let name = self.parser.parse_identifier()?;
         let start = self.parser.peek_token().span;
-        let data_type = self.parser.parse_data_type()?;
+        let data_type = match self.parser.peek_tokens() {
+            // The library would take this WITH for the start of WITH TIME ZONE.
+            [Token::Word(kind), Token::Word(_), Token::LParen]
+                if kind.keyword == Keyword::TIMESTAMP =>
+            {
+                self.parser.advance_token();
+                DataType::Timestamp(None, TimezoneInfo::None)
+            }
+            _ => self.parser.parse_data_type()?,
+        };
         let type_site = self.since(start);
-        let mut options = Vec::new();
+        let (mut options, mut settings) = (Vec::new(), Options::default());
         loop {
+            if self.parser.parse_keyword(Keyword::WITH) {
+                self.list(|reader| Ok(settings.add(reader.setting()?)?))?;
+            }
             let start = self.parser.peek_token().span;
             if self.parser.parse_keyword(Keyword::CONSTRAINT) {
                 self.parser.parse_identifier()?;
@@ -150,7 +183,7 @@ impl Reader<'_> {
             } else if let Some(option) = self.parser.parse_optional_column_option()? {
                 option
             } else {
-                return Ok(ColumnSyntax { name, data_type, type_site, options });
+                return Ok(ColumnSyntax { name, data_type, type_site, options, settings });
             };
             options.push((option, self.since(start)));
         }

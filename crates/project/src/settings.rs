@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use penstock_timeline::{HOUR, MINUTE, Period, SECOND, Zone};
+use penstock_timeline::{DAY, HOUR, MINUTE, Period, SECOND, Zone};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -21,6 +21,8 @@ pub struct Settings {
     pub query_memory: usize,
     /// How long a replaced file stays for outside readers, in microseconds.
     pub vacuum_after: i64,
+    /// How long the rows of a view's previous definition are kept, in microseconds.
+    pub rollback_window: i64,
     pub runs_retention: Period,
     pub restatements_retention: Period,
     pub queries_retention: Period,
@@ -52,13 +54,14 @@ impl HttpSettings {
     }
 }
 
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     "name",
     "lake",
     "timezone",
     "refresh_memory",
     "query_memory",
     "vacuum_after",
+    "rollback_window",
     "runs_retention",
     "restatements_retention",
     "queries_retention",
@@ -82,6 +85,7 @@ impl Default for Settings {
             refresh_memory: 512 << 20,
             query_memory: 4 << 30,
             vacuum_after: HOUR,
+            rollback_window: 30 * DAY,
             runs_retention: days(30),
             restatements_retention: days(400),
             queries_retention: days(7),
@@ -102,7 +106,12 @@ impl Default for Settings {
 type Values<'a> = BTreeMap<&'a str, Spanned<&'a str>>;
 
 impl Settings {
-    pub fn parse(file: &Arc<SourceFile>, environment: Option<&str>) -> Result<Self, Diagnostic> {
+    /// With `is_offline`, a setting whose variable is not set keeps its default, unless it is the zone.
+    pub(crate) fn parse(
+        file: &Arc<SourceFile>,
+        environment: Option<&str>,
+        is_offline: bool,
+    ) -> Result<Self, Diagnostic> {
         let mut document = DeTable::parse(&file.text)
             .map_err(|error| {
                 Diagnostic::new(error.message()).at(file, error.span().unwrap_or(0..0))
@@ -128,6 +137,7 @@ impl Settings {
             let expanded = expand_variables(value.get_ref());
             match key {
                 "token" => settings.http.token = Some(expanded.and_then(token).map_err(locate)),
+                _ if is_offline && expanded.is_err() && key != "timezone" => {}
                 _ => expanded.and_then(|value| settings.set(key, value)).map_err(locate)?,
             }
         }
@@ -146,6 +156,7 @@ impl Settings {
             "refresh_memory" => self.refresh_memory = byte_size(&value)?,
             "query_memory" => self.query_memory = byte_size(&value)?,
             "vacuum_after" => self.vacuum_after = period(&value)?.nominal(),
+            "rollback_window" => self.rollback_window = period(&value)?.nominal(),
             "runs_retention" => self.runs_retention = period(&value)?,
             "restatements_retention" => self.restatements_retention = period(&value)?,
             "queries_retention" => self.queries_retention = period(&value)?,

@@ -20,7 +20,9 @@ pub mod hidden {
     pub const LOAD: &str = "_load";
     /// The exact bytes of a rejected record that is not valid UTF-8.
     pub const RAW_BYTES: &str = "_raw_bytes";
-    pub const ALL: [&str; 6] = [INGESTED_AT, SOURCE, EXTRA, RAW, LOAD, RAW_BYTES];
+    /// The header that a CSV record came under, so that it can be read again.
+    pub const HEADER: &str = "_header";
+    pub const ALL: [&str; 7] = [INGESTED_AT, SOURCE, EXTRA, RAW, LOAD, RAW_BYTES, HEADER];
     /// In a keyed table's changes: `upsert` or `delete`. It is not hidden.
     pub const OPERATION: &str = "_op";
 }
@@ -58,11 +60,22 @@ pub struct Column {
     pub generated: Option<Expr>,
 }
 
+impl Column {
+    pub fn plain(member: Member, site: Site) -> Self {
+        Column { member, site, comment: None, not_null: false, default: None, generated: None }
+    }
+}
+
 impl Table {
     pub const DEFAULT_MAX_FUTURE: i64 = 7 * DAY;
 
     pub fn is_keyed(&self) -> bool {
         !self.key.is_empty()
+    }
+
+    /// A keyed table whose `files` are its whole content.
+    pub fn is_its_files(&self) -> bool {
+        self.is_keyed() && !self.files.is_empty() && self.on_change != Some(OnChange::Append)
     }
 
     /// The Delta tables behind it: the one that is appended to, the rejects, and if it is keyed
@@ -82,6 +95,28 @@ impl Table {
         }
     }
 
+    /// A table of events with these columns, and every option at its default.
+    pub fn of_members(name: Name, site: &Site, members: Vec<Member>, time: Option<usize>) -> Self {
+        let columns = members.into_iter().map(|member| Column::plain(member, site.clone()));
+        Table {
+            name,
+            site: site.clone(),
+            comment: None,
+            columns: columns.collect(),
+            checks: Vec::new(),
+            key: Vec::new(),
+            time,
+            files: Vec::new(),
+            input: InputOptions::default(),
+            on_change: None,
+            max_rejected: MaxRejected::default(),
+            wait: MINUTE,
+            max_future: Table::DEFAULT_MAX_FUTURE,
+            retention: None,
+            rejected_retention: None,
+        }
+    }
+
     pub(crate) fn from_syntax(
         name: Name,
         site: Site,
@@ -94,22 +129,18 @@ impl Table {
         let time = options.take("time");
         let retention = options.read("retention", Retention::read)?;
         let rejected_retention = options.read("rejected_retention", Retention::read)?;
+        let plain = Table::of_members(name, &site, Vec::new(), None);
         let mut table = Table {
-            name,
-            site,
-            columns: Vec::new(),
-            checks: Vec::new(),
-            key: Vec::new(),
-            time: None,
             files: options.read("files", file_patterns)?.unwrap_or_default(),
             input: input_options(&mut options)?,
             on_change: options.read("on_change", |setting| setting.one_of(&on_change))?,
             max_rejected: options.read("max_rejected", max_rejected)?.unwrap_or_default(),
-            wait: options.read("wait", micros)?.unwrap_or(MINUTE),
-            max_future: options.read("max_future", micros)?.unwrap_or(Table::DEFAULT_MAX_FUTURE),
+            wait: options.read("wait", micros)?.unwrap_or(plain.wait),
+            max_future: options.read("max_future", micros)?.unwrap_or(plain.max_future),
             rejected_retention: rejected_retention.or(retention.clone()),
             retention,
             comment: options.take("comment").map(|setting| setting.value),
+            ..plain
         };
         options.finish("table")?;
         for column in columns {
@@ -141,9 +172,11 @@ impl Table {
         Ok(table)
     }
 
-    fn add_column(&mut self, syntax: ColumnSyntax) -> Result<(), Diagnostic> {
+    fn add_column(&mut self, mut syntax: ColumnSyntax) -> Result<(), Diagnostic> {
         let site = self.site.narrow(syntax.name.span);
-        let member = Member::from_sql(&syntax.name, &syntax.data_type, &syntax.type_site)?;
+        let mut member = Member::from_sql(&syntax.name, &syntax.data_type, &syntax.type_site)?;
+        member.aliases.extend(syntax.settings.take("renamed_from").map(|it| it.value));
+        syntax.settings.finish("column")?;
         let name = member.name.to_lowercase();
         if hidden::ALL.contains(&name.as_str()) || name == hidden::OPERATION {
             return Err(site.error(format!("the column name `{name}` is reserved")));
@@ -151,8 +184,7 @@ impl Table {
         if self.columns.iter().any(|earlier| earlier.member.name.to_lowercase() == name) {
             return Err(site.error(format!("the column `{name}` is declared twice")));
         }
-        let mut column =
-            Column { member, site, comment: None, not_null: false, default: None, generated: None };
+        let mut column = Column::plain(member, site);
         let mut key_site = None;
         for (option, site) in syntax.options {
             match option {

@@ -3,11 +3,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
 use penstock_timeline::Zone;
+use serde::{Deserialize, Serialize};
 use sqlparser::ast::{self, ArrayElemTypeDef, ExactNumberInfo, Ident};
 
 use crate::{Diagnostic, Site, normalize, quote};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ColumnType {
     Boolean,
     TinyInt,
@@ -27,12 +29,15 @@ pub enum ColumnType {
 }
 
 /// A column, or a field of a struct.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub name: String,
     /// A quoted name matches only input fields in the same letter case.
     pub quoted: bool,
     pub kind: ColumnType,
+    /// Other names that input may have for it, such as the one that it was renamed from.
+    #[serde(skip)]
+    pub aliases: Vec<String>,
 }
 
 const TYPE_NAMES: [&str; 15] = [
@@ -60,7 +65,37 @@ impl Member {
         site: &Site,
     ) -> Result<Self, Diagnostic> {
         let kind = ColumnType::from_sql(sql, site)?;
-        Ok(Member { name: normalize(name), quoted: name.quote_style.is_some(), kind })
+        Ok(Member {
+            name: normalize(name),
+            quoted: name.quote_style.is_some(),
+            kind,
+            aliases: Vec::new(),
+        })
+    }
+
+    /// The member that a stored column stands for. JSON is stored as text, and comes back as that.
+    pub fn of_field(field: &Field) -> Self {
+        let kind = match field.data_type() {
+            DataType::Boolean => ColumnType::Boolean,
+            DataType::Int8 => ColumnType::TinyInt,
+            DataType::Int16 => ColumnType::SmallInt,
+            DataType::Int32 => ColumnType::Int,
+            DataType::Int64 => ColumnType::BigInt,
+            DataType::Float32 => ColumnType::Real,
+            DataType::Float64 => ColumnType::Double,
+            &DataType::Decimal128(precision, scale) => {
+                ColumnType::Decimal { precision, scale: scale as u8 }
+            }
+            DataType::Binary => ColumnType::Binary,
+            DataType::Date32 => ColumnType::Date,
+            DataType::Timestamp(..) => ColumnType::Timestamp,
+            DataType::List(element) => ColumnType::Array(Member::of_field(element).kind.into()),
+            DataType::Struct(fields) => {
+                ColumnType::Struct(fields.iter().map(|it| Member::of_field(it)).collect())
+            }
+            _ => ColumnType::Text,
+        };
+        Member { name: field.name().clone(), quoted: false, kind, aliases: Vec::new() }
     }
 
     pub fn field(&self, zone: Zone) -> Field {
@@ -71,7 +106,10 @@ impl Member {
     pub fn find(members: &[Member], field: &str) -> Option<usize> {
         let ignoring_case = |it: &Member| !it.quoted && it.name.eq_ignore_ascii_case(field);
         let exact = members.iter().position(|member| member.name == field);
-        exact.or_else(|| members.iter().position(ignoring_case))
+        let by_alias = |it: &Member| it.aliases.iter().any(|name| name.eq_ignore_ascii_case(field));
+        exact
+            .or_else(|| members.iter().position(ignoring_case))
+            .or_else(|| members.iter().position(by_alias))
     }
 
     /// A name that occurs twice. Delta Lake ignores letter case in names, so this does too.
@@ -202,6 +240,7 @@ impl Member {
             name: if quoted { field.into() } else { field.to_ascii_lowercase() },
             quoted,
             kind,
+            aliases: Vec::new(),
         }
     }
 

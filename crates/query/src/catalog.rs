@@ -23,7 +23,8 @@ pub struct Catalog {
 enum Relation {
     Table(Pinned),
     Other(Arc<dyn TableProvider>),
-    Unavailable,
+    /// Why, and what to do.
+    Unavailable(&'static str, &'static str),
 }
 
 impl Catalog {
@@ -73,7 +74,23 @@ impl Catalog {
 
     /// A plain view that reads columns which the lake does not have yet.
     pub fn add_unavailable(&mut self, name: Name) {
-        self.relations.extend([name.live(), name].map(|name| (name, Relation::Unavailable)));
+        let help = "apply the changed definitions with `penstock run`";
+        let relation = Relation::Unavailable("reads columns that are not stored yet", help);
+        self.relations.extend([name.live(), name].map(|name| (name, relation.clone())));
+    }
+
+    /// A script step is too slow to run within a query.
+    pub fn withhold_live(&mut self, name: &Name) {
+        let (why, help) =
+            ("does not exist: a script step has no live view", "read the view itself");
+        self.relations.insert(name.live(), Relation::Unavailable(why, help));
+    }
+
+    pub(crate) fn unavailable(&self, name: &Name) -> Option<(&'static str, &'static str)> {
+        match self.relations.get(name)? {
+            Relation::Unavailable(why, help) => Some((why, help)),
+            _ => None,
+        }
     }
 
     pub(crate) fn add_file(&mut self, name: Name, file: FileTable) {
@@ -106,7 +123,7 @@ impl Catalog {
                 Arc::new(StoredTable::new(name.clone(), pinned.clone(), schema, is_visible))
             }
             Relation::Other(provider) => provider.clone(),
-            Relation::Unavailable => return None,
+            Relation::Unavailable(..) => return None,
         })
     }
 }

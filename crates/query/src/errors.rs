@@ -13,6 +13,12 @@ pub fn is_out_of_memory(error: &DataFusionError) -> bool {
     matches!(error.find_root(), DataFusionError::ResourcesExhausted(_))
 }
 
+/// Not the query's fault.
+pub fn is_storage_failure(error: &DataFusionError) -> bool {
+    use DataFusionError::{IoError, ObjectStore, ParquetError};
+    matches!(error.find_root(), IoError(_) | ObjectStore(_) | ParquetError(_))
+}
+
 /// The root cause, with SQL's names for types.
 pub fn message(error: &DataFusionError) -> String {
     static TYPES: LazyLock<Regex> = LazyLock::new(|| {

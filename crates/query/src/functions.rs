@@ -1,5 +1,5 @@
 //! Functions that replace DataFusion's where those ignore the time zone, let integers wrap or take
-//! memory without bound.
+//! memory without bound; and sketches.
 
 mod arithmetic;
 mod bounded;
@@ -7,6 +7,7 @@ mod buckets;
 mod conversion;
 mod series;
 mod shifting;
+mod sketches;
 mod sum;
 
 use std::sync::Arc;
@@ -35,6 +36,7 @@ pub(crate) fn register(registry: &mut SessionState, zone: Zone) -> Result<()> {
         let stock = registry.table_functions()[name].function().clone();
         registry.register_udtf(name, Arc::new(series::Series { stock, zone }));
     }
+    sketches::register(registry)?;
     datafusion_functions_json::register_all(registry)
 }
 
@@ -65,7 +67,7 @@ pub fn period_of(interval: &ScalarValue) -> Option<Period> {
 }
 
 /// Applies `function` to an argument's values, and gives a scalar for a scalar.
-fn map_values(
+pub(crate) fn map_values(
     argument: &ColumnarValue,
     function: impl FnOnce(&ArrayRef) -> Result<ArrayRef>,
 ) -> Result<ColumnarValue> {

@@ -11,9 +11,10 @@ mod rules;
 mod session;
 mod syntax;
 mod types;
+mod wall_clock;
 
 pub use catalog::Catalog;
-pub use errors::{is_out_of_memory, message};
+pub use errors::{is_out_of_memory, is_storage_failure, message};
 pub use files::{FileRejects, FileTable};
 pub use functions::{Conversion, Shifting, bucket_of_call, period_of, zone_of};
 pub use provider::StoredTable;
@@ -22,3 +23,7 @@ pub use session::{Effort, Rows, Session, Stop};
 pub use syntax::parameters::{Parameters, bind};
 pub use syntax::parse;
 pub use types::{conform, stored_type};
+pub use wall_clock::wall_clock_of;
+
+/// Of a thread that plans or runs a query. A long chain of operators is a deep tree.
+pub const STACK_BYTES: usize = 64 << 20;

@@ -15,15 +15,15 @@ use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
-use datafusion::datasource::{TableType, source_as_provider};
+use datafusion::datasource::{TableType, provider_as_source, source_as_provider};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan};
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::union::UnionExec;
 use penstock_project::Name;
-use penstock_store::{Chunk, DataFile, Pinned, with_schema};
+use penstock_store::{Chunk, DataFile, Pinned, Snapshot, with_schema};
 use penstock_timeline::{Bucket, NULL_TIME};
 
 pub(crate) const LAKE_URL: &str = "lake://penstock";
@@ -56,6 +56,13 @@ impl StoredTable {
         let fields = stored.fields().iter().filter(|field| is_visible(field.name()));
         let schema = Arc::new(Schema::new(fields.map(for_queries).collect::<Vec<_>>()));
         StoredTable { name, pinned, is_view: false, is_live: false, bucket: None, schema }
+    }
+
+    /// Every column of a snapshot.
+    pub fn scan_of(snapshot: Arc<Snapshot>) -> Result<LogicalPlanBuilder> {
+        let (name, schema) = (Name::new(None, "rows"), snapshot.spec.schema.clone());
+        let table = StoredTable::new(name, snapshot.into(), &schema, |_| true);
+        LogicalPlanBuilder::scan("rows", provider_as_source(Arc::new(table)), None)
     }
 
     pub fn of_scan(scan: &TableScan) -> Option<StoredTable> {

@@ -19,6 +19,7 @@ use penstock_timeline::Zone;
 
 use crate::functions::{CheckedArithmetic, Conversion, Shifting, period_of};
 use crate::syntax::literals;
+use crate::wall_clock::WallClockFrames;
 
 /// Gives a replacement for one expression, if it needs one. `instant` is the project's TIMESTAMP.
 type Rewrite = fn(&Expr, &DFSchema, instant: &DataType) -> Option<Expr>;
@@ -39,7 +40,7 @@ type SharedRule = Arc<dyn AnalyzerRule + Send + Sync>;
 
 pub(crate) fn analyzer_rules(zone: Zone) -> Vec<SharedRule> {
     let [first, second, third] = rules(zone).map(|rule| Arc::new(rule) as SharedRule);
-    let after = [second, Arc::new(TypeCoercion::new()), third];
+    let after = [second, Arc::new(TypeCoercion::new()), third, Arc::new(WallClockFrames)];
     [first].into_iter().chain(Analyzer::new().rules).chain(after).collect()
 }
 

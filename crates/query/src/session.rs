@@ -136,11 +136,11 @@ impl Session {
                     needs_all = true
                 }
                 Some(name) if catalog.provider(&name, named).is_some() => names.push(name),
-                Some(name) if catalog.names().any(|known| *known == name) => {
-                    let error = site
+                Some(name) if let Some((why, help)) = catalog.unavailable(&name) => {
+                    return Err(site
                         .narrow(sql.span())
-                        .error(format!("`{name}` reads columns that are not stored yet"));
-                    return Err(error.help("apply the changed definitions with `penstock run`"));
+                        .error(format!("`{name}` {why}"))
+                        .help(help));
                 }
                 _ => {
                     let known = catalog.names().map(Name::to_string);

@@ -5,6 +5,7 @@ mod events;
 mod failure;
 mod guard;
 mod listen;
+mod schemas;
 mod sql;
 
 use std::net::SocketAddr;
@@ -120,6 +121,8 @@ fn routes(shared: Arc<Shared>) -> Router {
         async || Failure::new(Code::NotFound, "no such endpoint; /openapi.json lists them");
     Router::new()
         .route("/v1/tables/{table}/events", post(events::receive))
+        .route("/v1/tables/{table}/schemas", get(schemas::list))
+        .route("/v1/tables/{table}/schemas/{version}", get(schemas::export))
         .route("/v1/sql", post(sql::answer))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))

@@ -30,7 +30,25 @@ pub struct Commit {
     pub changes_data: bool,
 }
 
+impl Commit {
+    /// Leaves alone the files that it would both remove and add.
+    pub fn cancel_out(&mut self) {
+        let names = |files: &[DataFile]| files.iter().map(|it| it.name.clone()).collect();
+        let (added, removed): (HashSet<_>, HashSet<_>) = (names(&self.add), names(&self.remove));
+        self.add.retain(|file| !removed.contains(&file.name));
+        self.remove.retain(|file| !added.contains(&file.name));
+    }
+}
+
 impl Snapshot {
+    /// The rows as `commit` would leave them, for reading.
+    pub fn after(&self, commit: &Commit) -> Snapshot {
+        let removed: HashSet<&str> = commit.remove.iter().map(|file| file.name.as_str()).collect();
+        let kept = self.files.iter().filter(|file| !removed.contains(file.name.as_str()));
+        let files = kept.chain(&commit.add).cloned().collect();
+        Snapshot { spec: commit.spec.clone(), ..self.with_files(files) }
+    }
+
     /// A commit that changes nothing yet.
     pub fn begin(&self, operation: &'static str) -> Commit {
         Commit {

@@ -1,6 +1,6 @@
 //! Takes ranges of time out of a table.
 
-use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
+use penstock_timeline::{Instant, Range, RangeSet};
 
 use crate::{Commit, Result, Snapshot, TableWriter, instants, ranges_of, rows_within};
 
@@ -42,13 +42,13 @@ impl Snapshot {
 
     /// The range whose rows have expired. Rows without a time never do.
     pub fn expired(&self) -> RangeSet {
-        self.ledger.floor.map(|floor| Range::new(BEGINNING, floor)).into_iter().collect()
+        self.ledger.floor.map(Range::before).into_iter().collect()
     }
 
     /// Deletes the rows before `floor`. Expiry is not a change: it makes no view stale.
     pub fn expire(&self, floor: Instant) -> Result<Commit> {
         let (mut commit, rest) = (self.begin("DELETE"), TableWriter::new(self, &self.spec));
-        self.cut(&Range::new(BEGINNING, floor).into(), &rest, &mut commit)?;
+        self.cut(&Range::before(floor).into(), &rest, &mut commit)?;
         commit.add = rest.finish(1)?.files;
         commit.ledger.floor = commit.ledger.floor.max(Some(floor));
         Ok(commit)

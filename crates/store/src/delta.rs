@@ -18,6 +18,7 @@ pub(crate) const LEDGER_APPLICATION: &str = "penstock.ledger";
 const TIME_PROPERTY: &str = "penstock.timeColumn";
 const KEY_PROPERTY: &str = "penstock.key";
 const TIME_TAG: &str = "penstock.time";
+const EXTRAS_TAG: &str = "penstock.extra";
 
 /// One line of a commit.
 #[derive(Serialize, Deserialize)]
@@ -111,6 +112,7 @@ impl Metadata {
 impl Add {
     pub fn new(file: &DataFile, now_millis: i64, data_change: bool) -> Self {
         let time = json!([file.time_bounds, file.has_null_time]).to_string();
+        let extras = file.extras.as_ref().map(|it| (EXTRAS_TAG.into(), json!(it).to_string()));
         Add {
             path: file.name.clone(),
             partition_values: BTreeMap::new(),
@@ -118,7 +120,7 @@ impl Add {
             modification_time: now_millis,
             data_change,
             stats: file.stats.clone(),
-            tags: Some([(TIME_TAG.into(), time)].into()),
+            tags: Some([(TIME_TAG.into(), time)].into_iter().chain(extras).collect()),
         }
     }
 
@@ -128,7 +130,8 @@ impl Add {
             #[serde(rename = "numRecords")]
             rows: u64,
         }
-        let (time_bounds, has_null_time) = serde_json::from_str(self.tags?.get(TIME_TAG)?).ok()?;
+        let tags = self.tags?;
+        let (time_bounds, has_null_time) = serde_json::from_str(tags.get(TIME_TAG)?).ok()?;
         let Count { rows } = serde_json::from_str(&self.stats).ok()?;
         Some(DataFile {
             name: self.path,
@@ -136,6 +139,7 @@ impl Add {
             rows,
             time_bounds,
             has_null_time,
+            extras: tags.get(EXTRAS_TAG).and_then(|it| serde_json::from_str(it).ok()),
             stats: self.stats,
         })
     }

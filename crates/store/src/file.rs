@@ -3,6 +3,8 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::Extras;
+
 /// A Parquet file of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DataFile {
@@ -14,6 +16,9 @@ pub struct DataFile {
     /// Delta's own statistics hold only milliseconds.
     pub time_bounds: Option<(i64, i64)>,
     pub has_null_time: bool,
+    /// The undeclared fields in `_extra`. `None` in a file from before they were counted.
+    #[serde(default)]
+    pub extras: Option<Extras>,
     /// Delta's statistics, as JSON.
     pub(crate) stats: String,
 }

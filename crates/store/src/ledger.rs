@@ -2,6 +2,7 @@
 //! so data and bookkeeping change together or not at all.
 
 pub(crate) mod files;
+pub(crate) mod view;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use penstock_timeline::{Changes, Instant, RangeSet};
 use serde::{Deserialize, Serialize};
 
-use crate::DataFile;
+use crate::{DataFile, Previous, ViewState};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,6 +36,12 @@ pub struct Ledger {
     pub sources: BTreeMap<String, SourceState>,
     /// Rows before this time have expired.
     pub floor: Option<Instant>,
+    /// The latest `_ingested_at` that has been committed.
+    pub arrived_through: Option<Instant>,
+    /// For each column whose stored values a change of definition has altered, the version that did.
+    pub column_changes: BTreeMap<String, u64>,
+    pub schemas: Option<SchemaLog>,
+    pub previous: Option<Previous>,
 }
 
 impl Ledger {
@@ -47,7 +54,12 @@ impl Ledger {
     }
 
     pub(crate) fn attachments(&self) -> impl Iterator<Item = String> {
-        self.keys.iter().map(|keys| &keys.name).chain(&self.file_list).cloned()
+        let others = [
+            self.file_list.as_ref(),
+            self.schemas.as_ref().map(|it| &it.attachment),
+            self.previous.as_ref().map(|it| &it.attachment),
+        ];
+        self.keys.iter().map(|keys| &keys.name).chain(others.into_iter().flatten()).cloned()
     }
 }
 
@@ -74,19 +86,12 @@ pub struct Position {
     pub version: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct ViewState {
-    /// A hash of everything that decides what the view's rows are.
-    pub definition: String,
-    pub published: RangeSet,
-    /// The published ranges that equal the query at the `consumed` versions. The rest are stale.
-    pub current: RangeSet,
-    /// Intervals whose inputs have expired, so that nothing can compute them again.
-    #[serde(default)]
-    pub frozen: RangeSet,
-    /// Ranges whose last refresh failed, and why.
-    pub failed: RangeSet,
-    pub error: Option<String>,
+/// The attachment that holds every version of a table's columns.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SchemaLog {
+    pub attachment: String,
+    /// A hash of the last version.
+    pub latest: String,
 }
 
 /// The change to `NAME_rejected` that belongs to a load. It is decided with the load's commit

@@ -7,10 +7,12 @@ mod compact;
 mod cut;
 mod delta;
 mod encode;
+mod extras;
 mod file;
 mod lake;
 mod ledger;
 mod local;
+mod previous;
 mod snapshot;
 mod spec;
 mod tail;
@@ -21,17 +23,20 @@ mod writer;
 
 pub use commit::Commit;
 pub use compact::{Merge, Merged};
+pub use extras::Extras;
 pub use file::DataFile;
 pub use lake::{Held, Lake};
+pub use ledger::view::{Backfill, FailedRebuild, Failures, Finding, Late, ViewState};
 pub use ledger::{
-    Digest, KeyFile, Ledger, LoadedFile, PairedRejects, Position, SourceState, Stamp, Unfinished,
-    ViewState,
+    Digest, KeyFile, Ledger, LoadedFile, PairedRejects, Position, SchemaLog, SourceState, Stamp,
+    Unfinished,
 };
 pub use local::{DurableFolder, WriterLock};
+pub use previous::Previous;
 pub use snapshot::Snapshot;
 pub use spec::{TableSpec, type_name};
 pub use tail::{Chunk, Pinned, with_schema};
-pub use time::{instants, ranges_of, rows_within};
+pub use time::{instants, intervals_of, ranges_of, rows_within};
 pub use writer::{TableWriter, Written};
 
 #[derive(Debug, thiserror::Error)]

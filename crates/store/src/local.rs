@@ -136,7 +136,14 @@ impl ObjectStore for DurableFolder {
 /// The right to write to a lake. The system releases it when the process ends, however it ends.
 #[derive(Debug)]
 pub struct WriterLock {
-    _file: std::fs::File,
+    file: std::fs::File,
+}
+
+impl Drop for WriterLock {
+    /// Closing is not enough: a script that is being started shares the file for a moment.
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+    }
 }
 
 impl WriterLock {
@@ -145,7 +152,7 @@ impl WriterLock {
         create_folder(root)?;
         let file = fs_err::File::create(root.join("_penstock.lock"))?.into_file();
         match file.try_lock() {
-            Ok(()) => Ok(WriterLock { _file: file }),
+            Ok(()) => Ok(WriterLock { file }),
             Err(TryLockError::WouldBlock) => Err(crate::Error::Locked(root.display().to_string())),
             Err(TryLockError::Error(error)) => Err(error.into()),
         }

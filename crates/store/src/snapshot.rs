@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::delta::log::{DeltaLog, Entry};
 use crate::delta::{Action, Add, LEDGER_APPLICATION, PROTOCOL};
-use crate::{DataFile, Error, Lake, Ledger, Position, Result, TableSpec, with_schema};
+use crate::{DataFile, Error, Extras, Lake, Ledger, Position, Result, TableSpec, with_schema};
 
 /// One version of a table. It never changes: a commit gives the next one.
 #[derive(Clone, Debug)]
@@ -65,7 +65,8 @@ impl Snapshot {
     }
 
     fn replay(&mut self, entries: Vec<Entry>) -> Result<()> {
-        let (mut added, mut removed) = (Vec::new(), HashSet::new());
+        // A rollback adds a file again, so a removal counts only for the additions before it.
+        let (mut added, mut removed) = (Vec::new(), HashMap::new());
         for Entry { path, actions, .. } in entries {
             let foreign = || Error::unreadable(&path, "another program wrote this commit");
             let mut ledger_id = None;
@@ -80,14 +81,16 @@ impl Snapshot {
                         ledger_id = Some(txn.version)
                     }
                     Action::Add(add) => added.push(add),
-                    Action::Remove(remove) => drop(removed.insert(remove.path)),
+                    Action::Remove(remove) => drop(removed.insert(remove.path, added.len())),
                     Action::CommitInfo(_) | Action::Protocol(_) | Action::Txn(_) => {}
                 }
             }
             self.ledger_id = ledger_id.ok_or_else(foreign)?;
         }
-        let live = added.into_iter().filter(|add| !removed.contains(&add.path));
-        let files: Option<_> = live.map(Add::into_file).collect();
+        let is_live =
+            |(at, add): &(usize, Add)| removed.get(&add.path).is_none_or(|after| at >= after);
+        let files: Option<_> =
+            added.into_iter().enumerate().filter(is_live).map(|(_, add)| add.into_file()).collect();
         self.files =
             files.ok_or_else(|| Error::unreadable(&self.folder, "a file has no time bounds"))?;
         Ok(())
@@ -135,6 +138,12 @@ impl Snapshot {
         self.files.iter().map(|file| file.bytes).sum()
     }
 
+    pub fn extras(&self) -> Extras {
+        let mut all = Extras::default();
+        self.files.iter().flat_map(|file| &file.extras).for_each(|it| all.add(it));
+        all
+    }
+
     /// The ranges of the table's time in which `file` may have rows.
     pub fn times(&self, file: &DataFile) -> RangeSet {
         let Some(time) = self.spec.time_position() else { return RangeSet::all() };
@@ -152,7 +161,7 @@ impl Snapshot {
 
     /// The files that may have rows in `ranges`.
     pub fn files_within<'a>(&'a self, ranges: &'a RangeSet) -> impl Iterator<Item = &'a DataFile> {
-        self.files.iter().filter(|file| self.times(file).iter().any(|range| ranges.overlaps(range)))
+        self.files.iter().filter(|file| ranges.meets(&self.times(file)))
     }
 
     /// The ranges in which any of `files` may have rows.

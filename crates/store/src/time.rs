@@ -50,6 +50,17 @@ pub fn ranges_of(column: &dyn Array, zone: Zone) -> RangeSet {
         .coarsen(MOST)
 }
 
+/// Counts `times` into `counts`, by the start of their intervals.
+pub fn intervals_of(times: &[Instant], interval: Bucket, counts: &mut BTreeMap<Instant, u64>) {
+    let mut rest = times;
+    while let Some(&first) = rest.first() {
+        let range = interval.around(first);
+        let rows = 1 + rest[1..].iter().take_while(|time| range.contains(**time)).count();
+        *counts.entry(range.start).or_default() += rows as u64;
+        rest = &rest[rows..];
+    }
+}
+
 /// What each hour holds, by its start.
 #[derive(Default)]
 pub(crate) struct Hours {

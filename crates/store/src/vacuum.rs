@@ -55,6 +55,8 @@ impl Snapshot {
             needed.extend(held.files.iter().map(|file| file.name.clone()));
         }
 
+        needed.extend(self.previous_files().await?.into_iter().map(|file| file.name));
+
         let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
         let mut garbage = lake.list(&self.folder).await?;
         garbage.retain(|it| {
@@ -87,6 +89,18 @@ impl Snapshot {
 }
 
 impl Lake {
+    /// Deletes a table for good. The log goes last, so a table that is half deleted never opens as
+    /// an earlier version of itself.
+    pub fn delete_table(&self, folder: &Path) -> Result<()> {
+        let listing = self.storage.list(Some(folder)).map_ok(|object| object.location);
+        let paths: Vec<Path> = self.runtime.block_on(listing.try_collect())?;
+        let (mut log, others): (Vec<_>, _) =
+            paths.into_iter().partition(|path| path.prefix_matches(&DeltaLog::of(folder).folder));
+        log.sort();
+        self.delete(others)?;
+        self.delete(log)
+    }
+
     pub fn delete(&self, paths: Vec<Path>) -> Result<()> {
         let deleted = self.storage.delete_stream(futures::stream::iter(paths).map(Ok).boxed());
         Ok(self.runtime.block_on(deleted.try_for_each(async |_| Ok(())))?)

@@ -13,7 +13,7 @@ use penstock_timeline::RangeSet;
 use tokio::task::JoinHandle;
 
 use crate::threads::{lock, on_threads};
-use crate::{DataFile, Lake, Result, Snapshot, TableSpec, encode};
+use crate::{DataFile, Extras, Lake, Result, Snapshot, TableSpec, encode};
 use buffer::{Buffer, FilePlan, Piece};
 
 /// Files being written and synced while the next ones are encoded.
@@ -128,6 +128,7 @@ impl TableWriter {
             rows,
             time_bounds: None,
             has_null_time: false,
+            extras: Some(Extras::of(batches)),
             stats,
         };
         let time = self.spec.time_position();

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use chrono::{Datelike, NaiveDate};
+use serde::{Deserialize, Serialize};
 
 use crate::zone::naive;
 use crate::{
@@ -16,7 +17,8 @@ pub struct Bucket {
     pub zone: Zone,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Grid {
     /// Equal lengths of elapsed time, counted from an instant.
     Elapsed { width: i64, origin: Instant },

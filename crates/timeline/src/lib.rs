@@ -40,3 +40,9 @@ pub const CALENDAR: Range = Range::new(-719_162 * DAY, 2_932_897 * DAY);
 pub fn is_finite(instant: Instant) -> bool {
     instant > BEGINNING && instant < END
 }
+
+/// In UTC. `None` for the three markers.
+pub fn to_rfc_3339(instant: Instant) -> Option<String> {
+    let time = chrono::DateTime::from_timestamp_micros(instant).filter(|_| is_finite(instant))?;
+    Some(time.to_rfc3339_opts(chrono::SecondsFormat::AutoSi, true))
+}

@@ -36,6 +36,17 @@ impl TimeMap {
         TimeMap { earliest: extend(&self.earliest), latest: extend(&self.latest) }
     }
 
+    /// This map, continued by the one from its input's time to the time of an input of that.
+    pub fn through(&self, next: &TimeMap) -> TimeMap {
+        let join = |first: &Option<Vec<Step>>, second: &Option<Vec<Step>>| {
+            Some([first.as_deref()?, second.as_deref()?].concat())
+        };
+        TimeMap {
+            earliest: join(&self.earliest, &next.earliest),
+            latest: join(&self.latest, &next.latest),
+        }
+    }
+
     /// This map, with any unbounded end taken from `other`. Both must hold.
     pub fn or(self, other: TimeMap) -> TimeMap {
         TimeMap { earliest: self.earliest.or(other.earliest), latest: self.latest.or(other.latest) }

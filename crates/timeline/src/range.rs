@@ -19,6 +19,11 @@ impl Range {
         Self { start, end }
     }
 
+    /// All real time before `end`.
+    pub const fn before(end: Instant) -> Self {
+        Self::new(BEGINNING, end)
+    }
+
     pub fn is_empty(self) -> bool {
         self.start >= self.end
     }
@@ -92,6 +97,10 @@ impl RangeSet {
 
     fn first_ending_after(&self, instant: Instant) -> Option<Range> {
         self.0.get(self.0.partition_point(|range| range.end <= instant)).copied()
+    }
+
+    pub fn meets(&self, other: &RangeSet) -> bool {
+        other.iter().any(|range| self.overlaps(range))
     }
 
     pub fn union(&self, other: &RangeSet) -> RangeSet {

@@ -7,6 +7,7 @@
 
 mod conditions;
 mod lineage;
+mod windows;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use datafusion::common::{DFSchema, JoinType};
 use datafusion::logical_expr::{Distinct, Expr, Join, LogicalPlan, TableScan, TableSource};
 use penstock_query::{Session, StoredTable};
-use penstock_timeline::{Step, TimeMap};
+use penstock_timeline::TimeMap;
 
 use conditions::Comparison;
 pub(crate) use lineage::Lineage;
@@ -54,6 +55,18 @@ impl Demand {
             }
         }
         translated
+    }
+
+    /// With one bound for each column, so that they do not multiply from one window to the next.
+    fn merged(self) -> Self {
+        let mut bounds: Vec<Bound> = Vec::new();
+        for bound in self.bounds {
+            match bounds.iter_mut().find(|it| it.column == bound.column) {
+                Some(known) => known.map = known.map.clone().or(bound.map),
+                None => bounds.push(bound),
+            }
+        }
+        Demand { bounds, ..self }
     }
 
     fn map_of(&self, column: usize) -> TimeMap {
@@ -118,22 +131,11 @@ impl Walk<'_> {
                 let outputs = [&aggregate.group_expr[..], &aggregate.aggr_expr].concat();
                 self.through(demand, &outputs, &aggregate.input)
             }
-            LogicalPlan::Window(window) => {
-                window.window_expr.iter().fold(demand, |demand, function| {
-                    let partition = match function.clone().unalias() {
-                        Expr::WindowFunction(function) => function.params.partition_by,
-                        _ => Vec::new(),
-                    };
-                    let cause = || {
-                        format!("the window `{}` is not partitioned by time", window_name(function))
-                    };
-                    self.widen(demand, &partition, &window.input, cause)
-                })
-            }
+            LogicalPlan::Window(window) => self.window(window, demand),
             LogicalPlan::Distinct(Distinct::On(distinct)) => {
-                let demand = self.through(demand, &distinct.select_expr, &distinct.input);
-                self.widen(demand, &distinct.on_expr, &distinct.input, || {
-                    "DISTINCT ON lists no time or time bucket".into()
+                self.through(demand, &distinct.select_expr, &distinct.input).translate(|bound| {
+                    let bound = self.by_partition(bound, &distinct.on_expr, &distinct.input)?;
+                    Ok(vec![bound.ok_or("DISTINCT ON lists no time or time bucket")?])
                 })
             }
             LogicalPlan::Unnest(unnest) => {
@@ -182,31 +184,6 @@ impl Walk<'_> {
         let left_width = join.left.schema().fields().len();
         let is_joined_on = self.join_comparisons(join).iter().any(|it| it.equates(sides));
         (is_joined_on && (sides[0] < left_width) != (sides[1] < left_width)).then_some(sides)
-    }
-
-    /// A row needs every row of its partition, so a bound survives only on a partition key.
-    fn widen(
-        &self,
-        demand: Demand,
-        partition: &[Expr],
-        input: &LogicalPlan,
-        cause: impl Fn() -> String,
-    ) -> Demand {
-        demand.translate(|bound| {
-            if bound.column >= input.schema().fields().len() {
-                return Err("the time is the result of a window function".into());
-            }
-            let (origin, to_origin) = self.lineage.origin(input, bound.column);
-            let by_key = |key: &Expr| {
-                let (column, to_column) = self.lineage.column(key, input.schema())?;
-                let (key_origin, further) = self.lineage.origin(input, column);
-                let to_key = Step::reverse(&[&to_column[..], &further].concat());
-                (key_origin == origin).then(|| {
-                    Bound::new(column, bound.map.then(&to_origin).then(&to_key).then(&to_column))
-                })
-            };
-            partition.iter().find_map(by_key).map(|bound| vec![bound]).ok_or_else(&cause)
-        })
     }
 
     fn join_comparisons(&self, join: &Join) -> Vec<Comparison> {
@@ -275,12 +252,5 @@ impl Walk<'_> {
             }
         };
         self.maps.insert(scan_id(&scan.source), outcome);
-    }
-}
-
-fn window_name(function: &Expr) -> String {
-    match function.clone().unalias() {
-        Expr::WindowFunction(function) => format!("{}() OVER …", function.fun.name()),
-        other => other.to_string(),
     }
 }

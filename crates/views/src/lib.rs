@@ -3,13 +3,19 @@
 //! There is one strategy: recompute the stale ranges from the view's own SELECT.
 
 mod analysis;
+mod audit;
 mod compile;
+mod late;
 mod live;
+mod materialized;
 mod refresh;
 mod schedule;
+mod script;
 mod slices;
 
-pub use compile::{Materialized, Scan, ViewTime, compile};
+pub use compile::compile;
 pub use live::{Live, Partials};
-pub use refresh::{RefreshReport, refresh};
+pub use materialized::{Definition, Materialized, Scan, ViewTime};
+pub use refresh::{Refresh, RefreshReport, can_carry};
 pub use schedule::{Schedule, Standing, Standings, closes_at};
+pub use slices::input_bytes;

@@ -19,11 +19,12 @@ use datafusion::logical_expr::{
 use penstock_project::Name;
 use penstock_query::{Session, StoredTable};
 use penstock_store::Pinned;
-use penstock_timeline::{Range, RangeSet};
+use penstock_timeline::{Instant, Range, RangeSet};
 
 pub use partials::Partials;
 
-use crate::{Materialized, Schedule, Standings, slices};
+use crate::slices::{self, Limit};
+use crate::{Materialized, Scan, Schedule, Standings};
 
 /// Each range is a branch of the plan. Past this many, the narrowest gaps are computed too.
 const MAX_RANGES: usize = 6;
@@ -42,10 +43,11 @@ impl<'a> Live<'a> {
         tables: Standings,
         views: impl Iterator<Item = (&'a Materialized, &'a Pinned)>,
         partials: Option<&'a Partials>,
+        now: Instant,
     ) -> Self {
         let mut live = Live { session, standings: tables, views: HashMap::new(), partials };
         for (view, Pinned { snapshot, .. }) in views {
-            let schedule = Schedule::new(view, snapshot, &live.standings);
+            let schedule = Schedule::new(view, snapshot, &live.standings, now);
             let mut standing = schedule.standing(snapshot, false);
             // Staleness is transitive: whatever is computed here may differ from what readers of
             // this view have published.
@@ -72,6 +74,7 @@ impl<'a> Live<'a> {
     fn in_place_of(&self, scan: &TableScan, mut table: StoredTable) -> Result<LogicalPlan> {
         let unknown = || plan_datafusion_err!("`{}` is not a materialized view", table.name);
         let (view, schedule) = self.views.get(&table.name).ok_or_else(unknown)?;
+        self.check(view, schedule)?;
         let (zone, time) = (self.session.lake.zone, view.time.map(|time| time.column));
         let wanted = match view.spec.time.as_deref() {
             Some(time) => wanted::range(&scan.filters, time, zone).into(),
@@ -88,9 +91,12 @@ impl<'a> Live<'a> {
             None,
         )?;
         let schema = stored.schema().clone();
-        let published = wanted.subtract(&computed);
-        let conditions = published.iter().filter(|_| !schedule.is_rebuild);
-        let conditions = conditions.map(|range| slices::condition(&schema, time, range, zone));
+        let mut published = wanted.subtract(&computed);
+        if schedule.is_rebuild {
+            published = published.intersect(&schedule.state.kept);
+        }
+        let conditions =
+            published.iter().map(|range| slices::condition(&schema, time, range, zone));
         let mut rows = stored.filter(conditions.reduce(Expr::or).unwrap_or(lit(false)))?;
         for range in computed.iter() {
             let select = self.select(view, range)?;
@@ -115,12 +121,33 @@ impl<'a> Live<'a> {
         rows.project(columns)?.build()
     }
 
+    /// It fails rather than answer with anything but the view's SELECT.
+    fn check(&self, view: &Materialized, schedule: &Schedule) -> Result<()> {
+        let is_unapplied = |scan: &&Scan| {
+            !self.views.contains_key(&scan.input)
+                && !scan.fits(&self.standings[&scan.input].pinned.snapshot.spec)
+        };
+        let why = match view.scans.iter().find(is_unapplied) {
+            _ if view.is_script() => "it is a script step".into(),
+            _ if schedule.is_withdrawn => {
+                "it is rolled back; restore its definition in the project".into()
+            }
+            Some(scan) => format!(
+                "the columns of `{}` have changed; apply that with `penstock run`",
+                scan.input
+            ),
+            None => return Ok(()),
+        };
+        Err(plan_datafusion_err!("`{}` cannot be read live: {why}", view.name))
+    }
+
     fn select(&self, view: &Materialized, range: Range) -> Result<LogicalPlan> {
         let plan = match self.partials {
             Some(partials) => partials.apply(self.session, view, range, &self.standings)?,
             None => view.plan.clone(),
         };
-        slices::limit(view, plan, range, &self.standings, self.session.lake.zone, true)
+        let limit = Limit { reads_live: true, ..Limit::of(view, self.session.lake.zone) };
+        limit.apply(plan, range, |name| self.standings[name].pinned.clone())
     }
 }
 

@@ -1,13 +1,13 @@
 //! Which of a view's intervals are open, stale, held back or due. No I/O.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use penstock_project::Name;
-use penstock_store::{Pinned, Snapshot, ViewState};
+use penstock_store::{Pinned, Position, Snapshot, ViewState};
 use penstock_timeline::{BEGINNING, END, Instant, NULL_TIME, Range, RangeSet};
 
-use crate::{Materialized, Scan};
+use crate::{Materialized, Scan, late};
 
 /// How far a table or view can be relied on as an input.
 #[derive(Clone)]
@@ -23,6 +23,8 @@ pub struct Standing {
     pub occupied: RangeSet,
     /// For a table: how long after its time an event is still waited for.
     pub wait: Option<i64>,
+    /// Its rows are of an earlier definition than its readers were planned for.
+    pub is_withdrawn: bool,
 }
 
 pub type Standings = HashMap<Name, Standing>;
@@ -42,65 +44,192 @@ impl Standing {
             occupied: snapshot.extent(&snapshot.files).union(&unflushed),
             pending: unflushed,
             wait: Some(wait),
+            is_withdrawn: false,
             pinned,
         }
     }
 }
 
+impl Scan {
+    /// What has changed in `input`, as far as this scan reads it, since it was `consumed`.
+    pub(crate) fn changes(
+        &self,
+        input: &Snapshot,
+        consumed: &BTreeMap<String, Position>,
+    ) -> RangeSet {
+        let consumed = consumed.get(&self.input.to_string());
+        let is_altered =
+            |name| input.ledger.column_changes.get(name) > consumed.map(|it| &it.version);
+        match self.columns.iter().any(|column| is_altered(column.name())) {
+            true => RangeSet::all(),
+            false => input.changed_since(consumed),
+        }
+    }
+}
+
+#[derive(Default)]
 pub struct Schedule {
     /// Stored rows are of another definition, and all go in one commit.
     pub is_rebuild: bool,
+    /// A rollback has taken the definition back, so nothing is computed.
+    pub is_withdrawn: bool,
     /// The stored state, less what the inputs' changes have made stale.
     pub state: ViewState,
     pub open: RangeSet,
     pub blocked: RangeSet,
     /// Closed, computable, and either never published or stale.
     pub due: RangeSet,
-    /// Frozen or expired. It counts as current, whatever its inputs do.
+    /// What a backfill has yet to do, and can.
+    pub backfill: RangeSet,
+    /// Frozen, expired, kept or final. It counts as current, whatever its inputs do.
     pub settled: RangeSet,
+    /// The part of that which only a backfill computes again.
+    pub is_final: RangeSet,
     /// Failed, with no change in its inputs since, so it would only fail again.
     pub resting: RangeSet,
+    /// The part of that which even `run` leaves alone, as an audit is why.
+    pub refused: RangeSet,
+    /// Published before the audits were what they are now.
+    pub unaudited: RangeSet,
     pub occupied: RangeSet,
+    /// The ledger needs a commit even if nothing is computed.
+    pub has_news: bool,
+}
+
+/// The intervals that the `ranges` of some inputs bear on.
+fn reach<'a>(
+    view: &Materialized,
+    scans: impl IntoIterator<Item = &'a Scan>,
+    inputs: &Standings,
+    ranges: impl Fn(&Scan, &Standing) -> Option<RangeSet>,
+) -> RangeSet {
+    let affected =
+        |scan: &Scan| Some(view.affected(&scan.map, &ranges(scan, &inputs[&scan.input])?));
+    scans.into_iter().filter_map(affected).fold(RangeSet::default(), |all, more| all.union(&more))
+}
+
+impl Standing {
+    /// What a scan cannot be computed from.
+    pub fn blocked_for(&self, scan: &Scan) -> RangeSet {
+        match self.is_withdrawn && !scan.fits(&self.pinned.snapshot.spec) {
+            true => RangeSet::all(),
+            false => self.blocked.clone(),
+        }
+    }
 }
 
 impl Schedule {
-    pub fn new(view: &Materialized, snapshot: &Snapshot, inputs: &Standings) -> Self {
-        let reach = |ranges: &dyn Fn(&Scan, &Standing) -> Option<RangeSet>| {
-            let affected = |scan| Some(view.affected(scan, &ranges(scan, &inputs[&scan.input])?));
-            view.scans
-                .iter()
-                .filter_map(affected)
-                .fold(RangeSet::default(), |all, more| all.union(&more))
-        };
-        let stored =
-            snapshot.ledger.view.as_ref().filter(|state| state.definition == view.definition);
-        let fresh = || ViewState { definition: view.definition.clone(), ..ViewState::default() };
-        let mut state = stored.cloned().unwrap_or_else(fresh);
-        let stale = reach(&|scan, input| {
-            let consumed = snapshot.ledger.consumed.get(&scan.input.to_string());
-            Some(input.pinned.snapshot.changed_since(consumed).union(&input.pending))
-        });
-        let frozen = view.frozen(|input| inputs[input].pinned.snapshot.expired());
-        state.frozen = state.frozen.union(&frozen);
-        let settled = state.frozen.union(&snapshot.expired());
-        state.current = state.current.subtract(&stale).union(&settled);
-        state.published = state.published.union(&settled);
-        let resting = state.failed.subtract(&stale).subtract(&state.current);
+    pub fn new(view: &Materialized, snapshot: &Snapshot, inputs: &Standings, now: Instant) -> Self {
+        let stored = snapshot.ledger.view.as_ref();
         // An input with no latest time holds nothing open, and a clock set back reopens nothing.
-        let open = reach(&|scan, input| scan.map.latest.as_ref().map(|_| input.open.clone()));
-        let open = open.subtract(&state.published);
-        let blocked =
-            reach(&|_, input| Some(input.blocked.clone())).subtract(&open.union(&settled));
-        let is_rebuild = stored.is_none() && snapshot.version.is_some();
-        let due = match is_rebuild && !blocked.is_empty() {
-            true => RangeSet::default(),
-            false => open.union(&blocked).union(&state.current).complement(),
+        let open = reach(view, view.all_scans(), inputs, |scan, input| {
+            scan.map.latest.as_ref().map(|_| input.open.clone())
+        });
+        if let Some(state) = stored.filter(|_| view.is_withdrawn(snapshot)).cloned() {
+            let open = open.subtract(&state.published);
+            let blocked = open.union(&state.current).complement();
+            return Schedule { is_withdrawn: true, state, open, blocked, ..Schedule::default() };
+        }
+        let mut schedule = Schedule::of_stored(view, snapshot);
+        let attempt = stored.and_then(|it| it.failed_rebuild.as_ref());
+        let attempt = attempt
+            .filter(|it| it.definition == view.definition.hash && it.audits == view.audits.hash);
+        let changes = |scans: &mut dyn Iterator<Item = &Scan>, own: &BTreeMap<String, Position>| {
+            let consumed = attempt.map_or(own, |attempt| &attempt.consumed);
+            reach(view, scans, inputs, |scan, input| {
+                Some(scan.changes(&input.pinned.snapshot, consumed).union(&input.pending))
+            })
         };
+        let stale = changes(&mut view.scans.iter(), &snapshot.ledger.consumed);
+        let may_pass_now = changes(&mut view.audit_scans(), &schedule.state.audited).union(&stale);
+        schedule.settle(view, snapshot, &stale, inputs, now);
+
+        let Schedule { state, settled, is_rebuild, unaudited, .. } = &mut schedule;
+        state.failures = attempt.map_or(state.failures.clone(), |it| it.failures.clone());
+        state.failures.forget(&may_pass_now.union(&state.current), &RangeSet::default());
+        let (mut resting, mut refused) =
+            (state.failures.failed.clone(), state.failures.blocked_by_audits());
+        let held =
+            reach(view, view.all_scans(), inputs, |scan, input| Some(input.blocked_for(scan)));
+        let open = open.subtract(&state.published);
+        let blocked = held.subtract(&open.union(settled));
+        let mut due = open.union(&blocked).union(&state.current).complement();
+        if *is_rebuild {
+            // It is all or nothing.
+            let is_fatal = |it: &RangeSet| stored.is_some_and(|stored| it.meets(&stored.published));
+            [resting, refused] = [resting, refused]
+                .map(|it| if is_fatal(&it) { RangeSet::all() } else { RangeSet::default() });
+            due = if blocked.is_empty() { due } else { RangeSet::default() };
+        }
         let occupied = match view.scans.iter().any(|scan| scan.map.is_bounded()) {
-            true => reach(&|scan, input| scan.map.is_bounded().then(|| input.occupied.clone())),
+            true => reach(view, &view.scans, inputs, |scan, input| {
+                scan.map.is_bounded().then(|| input.occupied.clone())
+            }),
             false => RangeSet::all(),
         };
-        Schedule { is_rebuild, state, open, blocked, due, settled, resting, occupied }
+        let backfill = state.backfill.left.subtract(&held);
+        let unaudited = unaudited.intersect(&state.current).subtract(settled).subtract(&held);
+        Schedule { open, blocked, due, backfill, resting, refused, unaudited, occupied, ..schedule }
+    }
+
+    /// The stored state under today's definition, before any input is looked at.
+    fn of_stored(view: &Materialized, snapshot: &Snapshot) -> Self {
+        let own = view.own_state(snapshot);
+        let mut state = own.cloned().unwrap_or_else(|| ViewState {
+            kept: view.keeps(snapshot),
+            waived: snapshot.ledger.view.as_ref().map(|it| it.waived.clone()).unwrap_or_default(),
+            ..ViewState::default()
+        });
+        let has_new_audits = state.audits != view.audits.hash;
+        if has_new_audits {
+            state.failures.forget(&state.failures.blocked_by_audits(), &RangeSet::all());
+        }
+        let is_outdated = state.withdrawn.take().is_some() | state.failed_rebuild.take().is_some();
+        (state.definition, state.text) =
+            (view.definition.hash.clone(), view.definition.text.clone());
+        state.interval = view.time.map(|time| (time.interval.grid, time.interval.zone.to_string()));
+        state.audits = view.audits.hash.clone();
+        Schedule {
+            is_rebuild: own.is_none() && snapshot.version.is_some(),
+            has_news: own.is_some()
+                && (has_new_audits || is_outdated || snapshot.spec != view.spec),
+            unaudited: if has_new_audits { RangeSet::all() } else { RangeSet::default() },
+            state,
+            ..Schedule::default()
+        }
+    }
+
+    /// Marks what is `stale`, apart from the intervals that no longer follow their inputs.
+    fn settle(
+        &mut self,
+        view: &Materialized,
+        snapshot: &Snapshot,
+        stale: &RangeSet,
+        inputs: &Standings,
+        now: Instant,
+    ) {
+        let state = &mut self.state;
+        state.frozen =
+            state.frozen.union(&view.frozen(|input| inputs[input].pinned.snapshot.expired()));
+        let fixed = state.frozen.union(&snapshot.expired()).union(&state.kept);
+        self.is_final = view.final_at(now).intersect(&state.published).subtract(&fixed);
+        self.settled = fixed.union(&self.is_final);
+        // A `final_after` that is longer now, or gone, lets in what it had kept out.
+        let let_in = state.late.ranges.subtract(&self.settled);
+        state.late.forget(&let_in);
+        state.current = state.current.subtract(stale).subtract(&let_in);
+        let overruled = self.is_final.subtract(&state.current);
+        state.late.ranges = state.late.ranges.union(&overruled);
+        state.current = state.current.union(&self.settled);
+        state.published = state.published.union(&self.settled);
+        state.backfill.left = state.backfill.left.subtract(&fixed);
+        let is_behind =
+            !overruled.is_empty() || late::is_behind(view, &state.late, &self.is_final, inputs);
+        self.has_news |= is_behind && view.own_state(snapshot).is_some();
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.due.is_empty() || !self.backfill.is_empty() || self.has_news
     }
 
     /// The end of what has been published without a gap. A restatement does not move it back.
@@ -112,19 +241,21 @@ impl Schedule {
     /// The view as an input. With `is_forecast`, what is due counts as about to be refreshed,
     /// unless it failed last time.
     pub fn standing(&self, snapshot: &Arc<Snapshot>, is_forecast: bool) -> Standing {
-        let coming = if is_forecast { self.due.clone() } else { RangeSet::default() };
+        let coming = match is_forecast {
+            true => self.due.subtract(&self.refused),
+            false => RangeSet::default(),
+        };
         let stored = snapshot.extent(&snapshot.files);
+        let usable = self.state.current.union(&coming.subtract(&self.resting));
+        // Until the swap, even what a rebuild keeps has the old columns.
+        let usable = if self.is_rebuild && coming.is_empty() { coming.clone() } else { usable };
         Standing {
             open: self.open.clone(),
-            blocked: self
-                .open
-                .union(&self.state.current)
-                .union(&coming.subtract(&self.state.failed))
-                .complement()
-                .union(&self.blocked),
+            blocked: self.open.union(&usable).complement().union(&self.blocked),
             pending: coming.intersect(&self.occupied.union(&stored)),
             occupied: self.occupied.subtract(&self.state.current).union(&stored),
             wait: None,
+            is_withdrawn: self.is_withdrawn,
             pinned: snapshot.clone().into(),
         }
     }
@@ -137,7 +268,7 @@ pub fn closes_at(views: &[Materialized], inputs: &Standings, end: Instant) -> In
         views.last().map(|view| (&view.name, end)).into_iter().collect();
     for view in views.iter().rev() {
         let (Some(end), Some(time)) = (needed.remove(&view.name), view.time) else { continue };
-        for scan in view.scans.iter().filter(|scan| scan.map.latest.is_some()) {
+        for scan in view.all_scans().filter(|scan| scan.map.latest.is_some()) {
             let end = scan.map.needs(Range::new(NULL_TIME, time.interval.ceil(end))).end;
             needed.entry(&scan.input).and_modify(|known| *known = end.max(*known)).or_insert(end);
         }

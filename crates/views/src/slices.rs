@@ -7,11 +7,13 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, lit};
+use penstock_project::Name;
 use penstock_query::StoredTable;
+use penstock_store::{Pinned, Snapshot};
 use penstock_timeline::{Bucket, CALENDAR, Instant, NULL_TIME, Range, RangeSet, Zone, is_finite};
 
 use crate::analysis::scan_id;
-use crate::{Materialized, Standings};
+use crate::{Materialized, Scan, Standings, ViewTime};
 
 /// Of Parquet input. Small slices keep hash tables in the processor's cache.
 const SLICE_BYTES: u64 = 8 << 20;
@@ -31,13 +33,14 @@ pub(crate) fn cut(view: &Materialized, due: &RangeSet, inputs: &Standings) -> Ve
             shared_bytes += input.bytes();
             continue;
         }
+        shared_bytes += overlap_bytes(view, scan, input);
         for file in &input.files {
-            let reach = view.affected(scan, &input.times(file)).intersect(due);
+            let reach = view.affected(&scan.map, &input.times(file)).intersect(due);
             weights.extend(reach.iter().next().map(|range| (range.start, file.bytes)));
         }
     }
     weights.sort();
-    // Every slice reads the unmapped inputs again, so slices must be worth that.
+    // Every slice reads the unmapped inputs and its overlaps again, so slices must be worth that.
     let target = SLICE_BYTES.max(2 * shared_bytes);
     let mut weights = weights.into_iter().peekable();
     let mut slices = Vec::new();
@@ -53,6 +56,28 @@ pub(crate) fn cut(view: &Materialized, due: &RangeSet, inputs: &Standings) -> Ve
         slices.push(slice);
     }
     slices
+}
+
+/// About how much of `input` a rolling window makes two neighbouring slices both read.
+fn overlap_bytes(view: &Materialized, scan: &Scan, input: &Snapshot) -> u64 {
+    let bytes = |time: ViewTime| {
+        let stored = input.extent(&input.files).subtract(&Range::NULL.into()).hull()?;
+        let width = |range: Range| range.end.abs_diff(range.start) as f64;
+        let interval = time.interval.around(stored.end - 1);
+        let overlap = width(scan.map.needs(interval)) - width(interval);
+        (overlap > 2.0 * width(interval))
+            .then(|| input.bytes() as f64 * (overlap / width(stored)).min(1.0))
+    };
+    view.time.and_then(bytes).unwrap_or(0.0) as u64
+}
+
+/// The stored bytes of the inputs that `ranges` are computed from.
+pub fn input_bytes(view: &Materialized, ranges: &RangeSet, inputs: &Standings) -> u64 {
+    let of_scan = |scan: &Scan| -> u64 {
+        let needed = ranges.map(|range| scan.map.needs(range));
+        inputs[&scan.input].pinned.snapshot.files_within(&needed).map(|file| file.bytes).sum()
+    };
+    view.scans.iter().map(of_scan).sum()
 }
 
 /// Parts of `slice`, so that less memory is needed or a failure is narrowed down.
@@ -72,37 +97,52 @@ pub(crate) fn split(view: &Materialized, slice: Slice, occupied: &RangeSet) -> O
     (ranges.len() > 1).then(|| ranges.into_iter().map(|range| Slice { range, bytes }).collect())
 }
 
-/// `plan`, which is the view's SELECT, for `range` alone and over the pinned `inputs`.
-pub(crate) fn limit(
-    view: &Materialized,
-    plan: LogicalPlan,
-    range: Range,
-    inputs: &Standings,
-    zone: Zone,
-    reads_live: bool,
-) -> Result<LogicalPlan> {
-    let limited = plan.transform_up_with_subqueries(|node| {
-        let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
-        let known = view.scans.iter().find(|known| known.id == scan_id(&scan.source));
-        let Some((known, mut table)) = known.zip(StoredTable::of_scan(scan)) else {
-            return Ok(Transformed::no(node));
-        };
-        table.pinned = inputs[&known.input].pinned.clone();
-        table.is_live = reads_live && table.is_view;
-        let time = table
-            .pinned
-            .snapshot
-            .spec
-            .time
-            .as_ref()
-            .and_then(|time| scan.projected_schema.index_of_column_by_name(None, time));
-        let pinned = LogicalPlan::TableScan(TableScan {
-            source: provider_as_source(Arc::new(table)),
-            ..scan.clone()
-        });
-        Ok(Transformed::yes(within(pinned, time, known.map.needs(range), zone)?))
-    })?;
-    within(limited.data, view.time.map(|time| time.column), range, zone)
+/// Limits a view's or an audit's query to a range of its time.
+pub(crate) struct Limit<'a> {
+    pub scans: &'a [Scan],
+    pub time: Option<usize>,
+    pub zone: Zone,
+    pub reads_live: bool,
+    /// No filter of the query meets a row outside the range, and so none fails for one. It is slower.
+    pub isolates: bool,
+}
+
+impl<'a> Limit<'a> {
+    pub fn of(view: &'a Materialized, zone: Zone) -> Self {
+        let time = view.time.map(|time| time.column);
+        Limit { scans: &view.scans, time, zone, reads_live: false, isolates: false }
+    }
+
+    pub fn apply(
+        &self,
+        plan: LogicalPlan,
+        range: Range,
+        pinned: impl Fn(&Name) -> Pinned,
+    ) -> Result<LogicalPlan> {
+        let limited = plan.transform_up_with_subqueries(|node| {
+            let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
+            let known = self.scans.iter().find(|known| known.id == scan_id(&scan.source));
+            let Some((known, mut table)) = known.zip(StoredTable::of_scan(scan)) else {
+                return Ok(Transformed::no(node));
+            };
+            table.pinned = pinned(&known.input);
+            table.is_live = self.reads_live && table.is_view;
+            let time = known
+                .time
+                .as_ref()
+                .and_then(|it| scan.projected_schema.index_of_column_by_name(None, it));
+            let source = provider_as_source(Arc::new(table));
+            let pinned = LogicalPlan::TableScan(TableScan { source, ..scan.clone() });
+            let mut rows =
+                LogicalPlanBuilder::from(within(pinned, time, known.map.needs(range), self.zone)?);
+            if self.isolates {
+                // Filters do not move past a LIMIT.
+                rows = rows.limit(0, Some(i64::MAX as usize))?;
+            }
+            rows.build().map(Transformed::yes)
+        })?;
+        within(limited.data, self.time, range, self.zone)
+    }
 }
 
 fn within(plan: LogicalPlan, time: Option<usize>, range: Range, zone: Zone) -> Result<LogicalPlan> {

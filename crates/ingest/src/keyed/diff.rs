@@ -42,7 +42,7 @@ impl Comparison<'_> {
     ) -> Result<KeyedChanges> {
         let mut counts = KeyedChanges::default();
         each_key(self.loader, folded, loaded, |batch, runs| {
-            let declared = batch.columns()[..self.loader.table.columns.len()].iter();
+            let declared = batch.columns()[..folded.spec.schema.fields().len()].iter();
             let comparators =
                 declared.map(|column| make_comparator(column, column, Default::default()));
             let comparators = comparators.collect::<Result<Vec<_>, _>>()?;

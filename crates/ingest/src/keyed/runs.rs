@@ -32,8 +32,7 @@ pub(super) fn each_key(
     let mut unfinished = RecordBatch::new_empty(schema.clone());
     while let Some(batch) = batches.next() {
         let batch = concat_batches(schema, [&unfinished, &batch?])?;
-        let key: Vec<ArrayRef> =
-            loader.table.key.iter().map(|&at| batch.column(at).clone()).collect();
+        let key: Vec<ArrayRef> = folded.spec.key.iter().map(|name| batch[name].clone()).collect();
         let mut ranges = partition(&key)?.ranges();
         // The last key may go on in the next batch. Only its first and last row matter.
         if let Some(range) = ranges.pop_if(|_| batches.peek().is_some()) {

@@ -1,35 +1,10 @@
 use penstock_engine::{EventCost, Plan, Reach, TablePlan, ViewAction, ViewPlan};
 use penstock_timeline::Zone;
 
-use super::{count, expiry, printable, size, spans};
+use super::{count, expiry, labelled, printable, size, spans};
 
-pub fn plan(plan: &Plan, zone: Zone) -> String {
-    let tables = plan.tables.iter().map(|table| (&table.name, table_steps(table)));
-    let views = plan.views.iter().map(|view| (&view.name, view_step(view, zone)));
-    let expiring = plan.expiring.iter().map(|(name, it)| {
-        (name, Some(format!("delete {}, as its retention says", expiry(it, zone))))
-    });
-    let steps: Vec<_> = tables
-        .chain(views)
-        .chain(expiring)
-        .filter_map(|(name, step)| Some((name, step?)))
-        .collect();
-    let width = steps.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
-    let mut lines = vec![
-        if steps.is_empty() {
-            "`penstock run` has nothing to do."
-        } else {
-            "`penstock run` would:"
-        }
-        .into(),
-    ];
-    lines.extend(steps.iter().map(|(name, step)| format!("  {name:width$}  {step}")));
-    if !plan.undefined.is_empty() {
-        lines.push(format!(
-            "\nIn the lake but no longer defined, and left as they are: {}",
-            plan.undefined.join(", ")
-        ));
-    }
+pub fn plan(plan: &Plan, zone: Zone, is_offline: bool) -> String {
+    let mut lines = if is_offline { vec![summary(plan)] } else { steps(plan, zone) };
     if !plan.views.is_empty() {
         lines.push("\nWhat one new event costs:".into());
     }
@@ -48,6 +23,39 @@ pub fn plan(plan: &Plan, zone: Zone) -> String {
     printable(&lines.join("\n")) + "\n"
 }
 
+fn summary(plan: &Plan) -> String {
+    let (tables, views) = (
+        count(plan.tables.len() as u64, "table"),
+        count(plan.views.len() as u64, "materialized view"),
+    );
+    format!("The project is valid, with {tables} and {views}.")
+}
+
+fn steps(plan: &Plan, zone: Zone) -> Vec<String> {
+    let tables = plan.tables.iter().map(|table| (&table.name, table_steps(table)));
+    let views = plan.views.iter().map(|view| (&view.name, view_step(view, zone)));
+    let expiring = plan.expiring.iter().map(|(name, it)| {
+        (name, Some(format!("delete {}, as its retention says", expiry(it, zone))))
+    });
+    let steps: Vec<_> = tables
+        .chain(views)
+        .chain(expiring)
+        .filter_map(|(name, step)| Some((name, step?)))
+        .collect();
+    let heading = if steps.is_empty() {
+        "`penstock run` has nothing to do."
+    } else {
+        "`penstock run` would:"
+    };
+    let mut lines = vec![heading.into()];
+    lines.extend(labelled(&steps).map(|line| format!("  {line}")));
+    if !plan.undefined.is_empty() {
+        let names = plan.undefined.join(", ");
+        lines.push(format!("\nIn the lake but no longer defined, and kept until `penstock run --drop NAME`: {names}"));
+    }
+    lines
+}
+
 fn table_steps(table: &TablePlan) -> Option<String> {
     let load = match &table.files[..] {
         [] => None,
@@ -58,18 +66,51 @@ fn table_steps(table: &TablePlan) -> Option<String> {
             size(table.bytes)
         )),
     };
-    let steps: Vec<String> = table.changes.iter().cloned().chain(load).collect();
-    (!steps.is_empty()).then(|| steps.join("; "))
+    let rewrite = (table.rewritten_bytes > 0)
+        .then(|| format!("rewrite {} of its files for that", size(table.rewritten_bytes)));
+    let steps: Vec<String> = table.changes.iter().cloned().chain(rewrite).chain(load).collect();
+    (!steps.is_empty()).then(|| steps.join(if table.rewritten_bytes > 0 { "\n" } else { "; " }))
 }
 
 fn view_step(view: &ViewPlan, zone: Zone) -> Option<String> {
-    Some(match view.action {
-        ViewAction::None => return None,
-        ViewAction::Build => "build".into(),
-        ViewAction::Rebuild => "rebuild, as its definition has changed".into(),
-        ViewAction::Refresh if view.due.is_empty() => "refresh what the new input touches".into(),
-        ViewAction::Refresh => format!("refresh {}", spans(&view.due, zone)),
-    })
+    let input = size(view.input_bytes);
+    let step = match (view.action, view.kept_before) {
+        (ViewAction::None, _) => return None,
+        (ViewAction::Build, _) => "build".into(),
+        (ViewAction::Rebuild, None) => {
+            format!(
+                "rebuild its {} from {input} of input, as its definition has changed",
+                count(view.stored_rows, "row")
+            )
+        }
+        (ViewAction::Rebuild, Some(kept)) => {
+            format!(
+                "rebuild from {} on, from {input} of input, as its definition has changed; earlier intervals stay",
+                zone.format(kept.0)
+            )
+        }
+        (ViewAction::Restore, _) => "put back the rows that it had under this definition".into(),
+        (ViewAction::Refresh, _) if view.due.is_empty() => {
+            "refresh what the new input touches".into()
+        }
+        (ViewAction::Refresh, _) => {
+            format!("refresh {}, from {input} of input", spans(&view.due, zone))
+        }
+        (ViewAction::Audit, _) => "run its changed audits on what is published".into(),
+        (ViewAction::Hold, _) => "leave it as it is, as it is rolled back".into(),
+    };
+    let diff =
+        view.diff.iter().flat_map(|diff| diff.lines()).filter(|line| !line.starts_with("@@"));
+    let downstream = (!view.downstream.is_empty())
+        .then(|| format!("downstream: {}", view.downstream.join(", ")));
+    Some(
+        [step]
+            .into_iter()
+            .chain(diff.map(|line| format!("  {line}")))
+            .chain(downstream)
+            .collect::<Vec<_>>()
+            .join("\n"),
+    )
 }
 
 fn reach(cost: &EventCost) -> String {

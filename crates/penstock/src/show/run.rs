@@ -3,21 +3,15 @@ use std::time::Duration;
 use penstock_engine::{Chore, LoadReport, RunReport, TableRun, ViewRun};
 use penstock_timeline::Zone;
 
-use super::{count, expiry, number, open_intervals, spans, text};
+use super::{audit, count, expiry, labelled, number, open_intervals, spans, text};
 
 pub fn run(report: &RunReport, zone: Zone, took: Duration) -> String {
     let tables = report.tables.iter().map(|table| (&table.name, table_lines(table)));
     let views = report.views.iter().map(|view| (&view.name, view_lines(view, zone)));
     let chores = report.chores.iter().map(|chore| (&chore.name, chore_lines(chore, zone)));
-    let busy: Vec<_> =
-        tables.chain(views).chain(chores).filter(|(_, lines)| !lines.is_empty()).collect();
-    let width = busy.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
-    let mut all = Vec::new();
-    for (name, lines) in &busy {
-        let labels = [name.as_str()].into_iter().chain(std::iter::repeat(""));
-        let labelled = labels.zip(lines.iter().flat_map(|line| line.lines()));
-        all.extend(labelled.map(|(label, line)| format!("{label:width$}  {line}")));
-    }
+    let busy = tables.chain(views).chain(chores).filter(|(_, lines)| !lines.is_empty());
+    let busy: Vec<_> = busy.map(|(name, lines)| (name, lines.join("\n"))).collect();
+    let mut all: Vec<String> = labelled(&busy).collect();
     all.extend(report.pause.clone());
     all.push(
         match report.failures().map(|(name, _)| name).collect::<Vec<_>>().join(", ").as_str() {
@@ -119,5 +113,20 @@ fn view_lines(view: &ViewRun, zone: Zone) -> Vec<String> {
     });
     let held = view.held_by.as_ref().map(|input| format!("held back by {input}"));
     let open = view.open.map(|open| format!("not yet {}", open_intervals(&open, zone)));
-    [summary, failure, held, open].into_iter().flatten().collect()
+    let restored =
+        view.was_restored.then(|| "put back the rows that it had under this definition".into());
+    let late = (view.late_events > 0)
+        .then(|| format!("kept {} out of final intervals", count(view.late_events, "late event")));
+    let waiting = match (view.is_rolled_back, view.awaits_rebuild) {
+        (true, _) => Some("rolled back, and not refreshed".into()),
+        (_, true) => Some("keeps the rows of its earlier definition".into()),
+        _ => None,
+    };
+    let audits = view.audits.iter().flat_map(|it| audit(it, zone));
+    [restored, summary, failure]
+        .into_iter()
+        .flatten()
+        .chain(audits)
+        .chain([late, waiting, held, open].into_iter().flatten())
+        .collect()
 }

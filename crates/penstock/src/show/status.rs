@@ -1,7 +1,7 @@
-use penstock_engine::{Kind, RelationStatus, Status};
+use penstock_engine::{Drift, Kind, RelationStatus, Status};
 use penstock_timeline::Zone;
 
-use super::{Grid, number, open_intervals, printable, size, spans};
+use super::{Grid, audit, count, number, open_intervals, printable, size, spans};
 
 pub fn status(status: &Status, zone: Zone) -> String {
     let through = format!("complete through ({zone})");
@@ -57,5 +57,42 @@ fn remarks(relation: &RelationStatus, zone: Zone) -> impl Iterator<Item = String
         .map(|it| format!("frozen before {}, as its input has expired", zone.format(it.0)));
     let expired =
         relation.expired_before.map(|it| format!("rows before {} have expired", zone.format(it.0)));
-    [held, open, frozen, expired].into_iter().flatten()
+    let kept = relation
+        .kept_before
+        .map(|it| format!("before {}, as an earlier definition published it", zone.format(it.0)));
+    let is_final = relation.final_before.map(|it| format!("final before {}", zone.format(it.0)));
+    let late = relation.late.as_ref().map(|late| match late.events {
+        0 => {
+            format!("the input of {} has changed since it became final", spans(&late.ranges, zone))
+        }
+        events => {
+            format!("leaves out {} of {}", count(events, "late event"), spans(&late.ranges, zone))
+        }
+    });
+    let backfill = relation.backfill.as_ref().map(|it| {
+        format!("a backfill is {}% done; left: {}", it.percent_done, spans(&it.left, zone))
+    });
+    let rollback =
+        relation.rollback_until.map(|it| format!("can be rolled back until {}", zone.format(it.0)));
+    let others =
+        [backfill, open, frozen, expired, kept, is_final, late, rollback, drift(&relation.drift)];
+    let audits = relation.audits.iter().flat_map(move |it| audit(it, zone));
+    held.into_iter().chain(audits).chain(others.into_iter().flatten())
+}
+
+fn drift(fields: &[Drift]) -> Option<String> {
+    const MOST_SHOWN: usize = 10;
+    let describe = |it: &Drift| {
+        let name = if it.field == "*" { "others" } else { &it.field };
+        format!(
+            "{name:.60} ({}{})",
+            number(it.count),
+            if it.is_declared { ", not in its column" } else { "" }
+        )
+    };
+    let more =
+        (fields.len() > MOST_SHOWN).then(|| format!("and {} more", fields.len() - MOST_SHOWN));
+    let shown: Vec<String> = fields.iter().take(MOST_SHOWN).map(describe).chain(more).collect();
+    (!shown.is_empty())
+        .then(|| format!("fields in `_extra`: {}", shown.join(", ").replace('\n', "\\n")))
 }

@@ -5,11 +5,11 @@ use penstock_timeline::{Clock, DAY, HOUR, MINUTE, SECOND};
 use rand::prelude::*;
 
 use crate::project::{Project, iso, rows, send, succeeded, tick};
-use crate::random_views::{RandomProject, random_events, seeds, sorted};
+use crate::random_views::{RandomProject, RandomView, random_events, seeds, sorted};
 
 fn check_seed(seed: u64) {
     let random = &mut StdRng::seed_from_u64(seed);
-    let RandomProject { project, views, start, context } = RandomProject::new(random, seed);
+    let RandomProject { project, views, start, context, .. } = RandomProject::new(random, seed);
     project.clock.set(start);
     let engine = project.open(Access::Serve).unwrap_or_else(|error| panic!("{context}\n{error}"));
     // These hide the views of the same names, so nothing that is published is read.
@@ -37,7 +37,7 @@ fn check_seed(seed: u64) {
                 .load("d", vec![LoadSource::File(project.path("data/d.csv"))], None, &())
                 .unwrap();
         }
-        for (at, (name, ..)) in views.iter().enumerate() {
+        for (at, RandomView { name, .. }) in views.iter().enumerate() {
             let time = iso(random.random_range(start..now) / HOUR * HOUR);
             let filters = [
                 "true".into(),

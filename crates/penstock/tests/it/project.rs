@@ -119,6 +119,7 @@ pub fn send(
 pub fn tick(engine: &Engine) -> Result<RunReport> {
     engine.flush_due()?;
     let report = engine.refresh_due()?;
+    engine.backfill_due()?;
     Ok(RunReport { chores: engine.keep_house_due()?, ..report })
 }
 

@@ -17,12 +17,12 @@ const SETTINGS: [(&str, &str); 6] = [
 ];
 
 const TABLES: &str = "
-    CREATE TABLE a (t TIMESTAMP, k BIGINT, v BIGINT) WITH (time = 't', files = 'data/a*.jsonl');
+    CREATE TABLE a (t TIMESTAMP, k BIGINT, v BIGINT) WITH (time = 't', files = 'data/a*.jsonl', max_rejected = '100%');
     CREATE TABLE b (t TIMESTAMP, k BIGINT, v BIGINT) WITH (time = 't', files = 'data/b*.jsonl', wait = '2 hours');
     CREATE TABLE d (k BIGINT PRIMARY KEY, v BIGINT) WITH (files = 'data/d.csv', on_change = 'replace');";
 
 /// Queries with the columns `t`, `k` and `v`, over `$1` and `$2`, which have them too.
-const SHAPES: [&str; 28] = [
+const SHAPES: [&str; 34] = [
     "SELECT $BUCKET AS t, k, sum(v) AS v FROM $1 GROUP BY 1, 2",
     "SELECT $BUCKET AS t, k % 2 AS k, count(*) AS v FROM $1 GROUP BY 1, 2 HAVING count(*) < 9",
     "SELECT t $SIGN $SHIFT AS t, k, v FROM $1 WHERE v % 3 <> 0",
@@ -47,6 +47,13 @@ const SHAPES: [&str; 28] = [
     "SELECT DISTINCT $BUCKET AS t, k, 0 AS v FROM $1",
     "SELECT t, unnest([k, k + 1]) AS k, v FROM $1",
     "SELECT t, k, count(*) OVER (PARTITION BY k ORDER BY t) AS v FROM $1",
+    "SELECT t, k, sum(v) OVER (PARTITION BY k ORDER BY t RANGE $SHIFT PRECEDING) AS v FROM $1",
+    "SELECT t, count(*) OVER (ORDER BY t RANGE BETWEEN $SHIFT PRECEDING AND $SHIFT FOLLOWING) AS k,
+            min(v) OVER (ORDER BY t RANGE $SHIFT PRECEDING) AS v FROM $1",
+    "SELECT $BUCKET AS t, 0 AS k, sum(count(*)) OVER (ORDER BY $BUCKET RANGE $SHIFT PRECEDING) AS v FROM $1 GROUP BY 1",
+    "SELECT t, k, sum(v) OVER (PARTITION BY k, $BUCKET ORDER BY t) AS v FROM $1",
+    "SELECT t, k, CAST(rank() OVER (PARTITION BY $BUCKET ORDER BY t) AS BIGINT) + count(*) OVER (ORDER BY t NULLS FIRST) AS v FROM $1",
+    "SELECT t, k, sum(v) OVER (PARTITION BY $BUCKET ORDER BY t DESC RANGE $SHIFT PRECEDING) AS v FROM $1",
     "SELECT t, k, v FROM $1 ORDER BY v, k, t LIMIT 15",
     "SELECT t, k, sum(v) AS v FROM (SELECT $BUCKET AS t, k, v FROM $1) GROUP BY ROLLUP (t, k)",
     "SELECT t, k, v FROM $1 WHERE v > (SELECT avg(v) FROM $2)",
@@ -80,8 +87,8 @@ const CHOICES: [(&str, &[&str]); 4] = [
 fn random_query(random: &mut StdRng, inputs: &[String]) -> String {
     let mut sql = SHAPES.choose(random).unwrap().to_string();
     for (placeholder, choices) in CHOICES {
-        // DISTINCT ON must repeat its expression; elsewhere each use is drawn anew.
-        let uses = if sql.contains("DISTINCT ON") { 2 } else { 1 };
+        // These must repeat their expression; elsewhere each use is drawn anew.
+        let uses = if sql.contains("DISTINCT ON") || sql.contains("sum(count") { 2 } else { 1 };
         while sql.contains(placeholder) {
             sql = sql.replacen(placeholder, choices.choose(random).unwrap(), uses);
         }
@@ -120,10 +127,52 @@ pub fn sorted(engine: &Engine, sql: &str) -> Vec<String> {
     rows
 }
 
+#[derive(Clone)]
+pub struct RandomView {
+    pub name: String,
+    pub sql: String,
+    pub is_materialized: bool,
+    pub every: Option<&'static str>,
+    /// It has a `check` that `v` is not this.
+    pub forbidden: Option<u32>,
+}
+
+impl RandomView {
+    pub fn new(random: &mut StdRng, nth: usize) -> Self {
+        let inputs: Vec<String> = ["a".into(), "b".into()]
+            .into_iter()
+            .chain((0..nth).map(|it| format!("v{it}")))
+            .collect();
+        RandomView {
+            name: format!("v{nth}"),
+            sql: random_query(random, &inputs),
+            is_materialized: random.random_bool(0.8),
+            every: *[None, None, None, Some("1 day"), Some("20 minutes")].choose(random).unwrap(),
+            forbidden: None,
+        }
+    }
+
+    fn definition(&self) -> String {
+        let RandomView { name, sql, every, forbidden, .. } = self;
+        let options = every
+            .iter()
+            .map(|it| format!("every = '{it}', "))
+            .chain(forbidden.map(|it| format!("check = 'v <> {it}'")));
+        match self.is_materialized {
+            true => format!(
+                "\nCREATE MATERIALIZED VIEW {name} WITH ({}) AS {sql};",
+                options.collect::<String>()
+            ),
+            false => format!("\nCREATE VIEW {name} AS {sql};"),
+        }
+    }
+}
+
 pub struct RandomProject {
     pub project: Project,
-    /// Each view's name and query, and whether it is materialized.
-    pub views: Vec<(String, String, bool)>,
+    pub views: Vec<RandomView>,
+    /// The table `a` rejects the events whose `v` is 30 or more.
+    pub is_picky: bool,
     pub start: Instant,
     /// What a failure should show.
     pub context: String,
@@ -132,27 +181,23 @@ pub struct RandomProject {
 impl RandomProject {
     pub fn new(random: &mut StdRng, seed: u64) -> Self {
         let (zone, start) = *SETTINGS.choose(random).unwrap();
-        let (mut definitions, mut inputs, mut views) =
-            (TABLES.to_owned(), vec!["a".to_owned(), "b".to_owned()], Vec::new());
-        for name in (0..5).map(|nth| format!("v{nth}")) {
-            let sql = random_query(random, &inputs);
-            if random.random_bool(0.2) {
-                definitions += &format!("\nCREATE VIEW {name} AS {sql};");
-                views.push((name.clone(), sql, false));
-            } else {
-                let options = ["", "", "", "WITH (every = '1 day')", "WITH (every = '20 minutes')"]
-                    .choose(random)
-                    .unwrap();
-                definitions += &format!("\nCREATE MATERIALIZED VIEW {name} {options} AS {sql};");
-                views.push((name.clone(), sql, true));
-            }
-            inputs.push(name);
-        }
-        let context = format!("seed {seed} in {zone}: {definitions}");
-        let project = Project::new(&definitions);
+        let (project, views) =
+            (Project::new(""), (0..5).map(|nth| RandomView::new(random, nth)).collect());
         project.write("penstock.toml", format!("timezone = '{zone}'"));
         project.write("data/d.csv", "k,v\n0,1\n");
-        RandomProject { project, views, start: instant(start), context }
+        let context = format!("seed {seed} in {zone}: {TABLES}");
+        let mut made =
+            RandomProject { project, views, is_picky: false, start: instant(start), context };
+        made.define();
+        made
+    }
+
+    /// Writes the definitions.
+    pub fn define(&mut self) {
+        let views: String = self.views.iter().map(RandomView::definition).collect();
+        let check = if self.is_picky { "v BIGINT CHECK (v < 30))" } else { "v BIGINT)" };
+        self.project.write("project.sql", TABLES.replacen("v BIGINT)", check, 1) + &views);
+        self.context += &format!("\n{views}");
     }
 }
 

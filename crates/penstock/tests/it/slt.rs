@@ -14,7 +14,14 @@
 //! | `SERVE`, `KILL` | Opens the project as a server does, for all that follows; drops it unflushed |
 //! | `SEND table [key \| source position]`, then lines | Gives accepted, rejected and duplicate |
 //! | `TICK` | Does a server's background work once; gives what `RUN` gives |
+//! | `BACKFILL view from to [--ignore-audits\|--dry-run]` | Backfills and runs; `*` is no bound. A dry run gives its steps |
+//! | `ROLLBACK view [--undo]`, `DROP name` | Rolls back, or drops what is no longer defined, and runs |
+//! | `REPLAY table [from to]` | Replays, or with times reparses; gives accepted and rejected |
+//! | `CHANGES`, `NOTES` | Gives what `plan` would change; or the audits, late events and drift in `status` |
+//! | `AWAITED relation time`, `TEST` | Gives what `wait` waits for; runs the cases in `tests/` |
 //! | `JUMP time`, `TRUST` | Sets the clock with no time passing; runs with `--trust-clock` |
+
+mod changes;
 
 use std::fs;
 use std::path::Path;
@@ -86,6 +93,13 @@ impl Script {
                     .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
                     .collect());
             }
+            ["BACKFILL" | "ROLLBACK" | "DROP" | "REPLAY", ..] => {
+                return changes::change(&*self.engine(Access::Write)?, command);
+            }
+            ["CHANGES" | "NOTES" | "AWAITED", ..] => {
+                return changes::report(&*self.engine(Access::Read)?, command);
+            }
+            ["TEST"] => return changes::cases(project),
             ["PLAN"] => return self.plan(),
             ["STATUS"] => return self.status(),
             _ => return rows(&*self.engine(Access::Read)?, record),
@@ -168,9 +182,10 @@ impl Script {
 }
 
 fn restated(report: RunReport) -> Result<Vec<String>> {
-    let line = |view: penstock_engine::ViewRun| match view.was_rebuilt {
-        true => Some(format!("{} rebuilt", view.name)),
-        false => {
+    let line = |view: penstock_engine::ViewRun| match (view.was_rebuilt, view.was_restored) {
+        (true, _) => Some(format!("{} rebuilt", view.name)),
+        (_, true) => Some(format!("{} restored {}", view.name, spans(&view.restated))),
+        _ => {
             (!view.restated.is_empty()).then(|| format!("{} {}", view.name, spans(&view.restated)))
         }
     };

@@ -5,13 +5,11 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{DataFusionError, Result};
-use datafusion::datasource::provider_as_source;
 use datafusion::execution::SendableRecordBatchStream;
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, ident};
+use datafusion::logical_expr::{LogicalPlan, ident};
 use datafusion::physical_plan::execute_stream;
 use futures::StreamExt;
 use penstock_ingest::{Batches, Sorter};
-use penstock_project::Name;
 use penstock_store::Snapshot;
 use tokio::runtime::Handle;
 
@@ -84,15 +82,7 @@ fn stopped() -> DataFusionError {
 
 impl Sorter for Session {
     fn sort(&self, tables: &[Snapshot], columns: &[&str]) -> anyhow::Result<Batches> {
-        let scan = |snapshot: &Snapshot| {
-            let table = StoredTable::new(
-                Name::new(None, "rows"),
-                Arc::new(snapshot.clone()).into(),
-                &snapshot.spec.schema,
-                |_| true,
-            );
-            LogicalPlanBuilder::scan("rows", provider_as_source(Arc::new(table)), None)
-        };
+        let scan = |snapshot: &Snapshot| StoredTable::scan_of(Arc::new(snapshot.clone()));
         let mut rows = scan(&tables[0])?;
         for table in &tables[1..] {
             rows = rows.union(scan(table)?.build()?)?;

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::{Error, Ledger, Result, Snapshot};
 
 /// Raised whenever an older release would misread a ledger, or drop part of it when committing.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 /// An id is a version and this many random bits, so that no two attempts share a name.
 const NONCE_BITS: u32 = 24;
 
@@ -71,12 +71,26 @@ impl Snapshot {
         self.lake.runtime.block_on(self.lake.read(&self.ledger_folder().join(name)))
     }
 
+    /// The same for a value, which gets the ledger's format number.
+    pub fn attach_value(&self, ending: &str, value: &impl Serialize) -> Result<String> {
+        self.attach(ending, to_bytes(value))
+    }
+
+    pub fn attached_value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        self.lake.runtime.block_on(self.read_value(name))
+    }
+
+    pub(crate) async fn read_value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let path = self.ledger_folder().join(name);
+        Ok(parse(&path, &self.lake.read(&path).await?)?.1)
+    }
+
     /// Writes the next commit's ledger, and returns its id.
     pub(crate) fn write_ledger(&self, ledger: &mut Ledger) -> Result<u64> {
         if ledger.files.is_empty() {
             ledger.file_list = None;
         } else if ledger.file_list.is_none() || !ledger.has_files_of(&self.ledger) {
-            ledger.file_list = Some(self.attach("files", to_bytes(&*ledger.files))?);
+            ledger.file_list = Some(self.attach_value("files", &&*ledger.files)?);
         }
         let id = self.next_id();
         let path = self.ledger_folder().join(name_of(id, "json"));
@@ -91,8 +105,7 @@ impl Snapshot {
         if format == 1 {
             ledger.files = parse::<InlineFiles>(&path, &bytes)?.1.files.into();
         } else if let Some(name) = &ledger.file_list {
-            let path = self.ledger_folder().join(name.as_str());
-            ledger.files = parse::<Vec<_>>(&path, &self.lake.read(&path).await?)?.1.into();
+            ledger.files = self.read_value::<Vec<_>>(name).await?.into();
         }
         Ok(ledger)
     }

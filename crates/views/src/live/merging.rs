@@ -18,8 +18,8 @@ use penstock_store::Pinned;
 use super::has_subquery;
 
 /// These merge their own results.
-const SELF_MERGING: [&str; 8] =
-    ["sum", "min", "max", "bool_and", "bool_or", "bit_and", "bit_or", "bit_xor"];
+const SELF_MERGING: [&str; 9] =
+    ["sum", "min", "max", "bool_and", "bool_or", "bit_and", "bit_or", "bit_xor", "hll_union_agg"];
 
 pub(super) struct Mergeable<'a> {
     aggregate: &'a Aggregate,
@@ -76,6 +76,7 @@ impl<'a> Mergeable<'a> {
             let is_double = *aggregate.schema.field(results.len()).data_type() == DataType::Float64;
             results.push(match call.func.name() {
                 "count" => add(&count, &sum),
+                "hll_sketch_agg" => add(&call.func, &session.aggregate("hll_union_agg")?),
                 "avg" if is_double => add(&sum, &sum) / cast(add(&count, &sum), DataType::Float64),
                 name if SELF_MERGING.contains(&name) => add(&call.func, &call.func),
                 _ => return None,

@@ -4,30 +4,30 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use datafusion::common::DataFusionError;
-use penstock_ingest::Progress;
-use penstock_query::{Effort, Session, conform, is_out_of_memory, message};
+use penstock_query::{Effort, conform, is_out_of_memory, is_storage_failure, message};
 use penstock_store::threads::{lock, on_threads};
-use penstock_store::{DataFile, Snapshot, TableWriter, Written};
+use penstock_store::{DataFile, Failures, Snapshot, TableWriter, Written};
 use penstock_timeline::RangeSet;
 
-use crate::slices::{self, Slice};
-use crate::{Materialized, Standings};
+use super::Refresh;
+use crate::script::Failure;
+use crate::slices::{self, Limit, Slice};
 
 /// Each running slice buffers its output, so more cores go to each slice and not to more slices.
 const MAX_CONCURRENT_SLICES: usize = 4;
 /// A query that fails everywhere must not be run once for every interval.
 const MAX_SPLITS: usize = 64;
+/// Nor must a script that hangs wait out its timeout for every slice.
+const MAX_SCRIPT_FAILURES: usize = 3;
 
 pub(super) struct Computation<'a> {
-    pub session: &'a Session,
-    pub view: &'a Materialized,
+    pub refresh: &'a Refresh<'a>,
     pub snapshot: &'a Snapshot,
-    pub inputs: &'a Standings,
     pub occupied: &'a RangeSet,
     /// Takes the rows of slices that are too small for files of their own.
     pub rest: &'a TableWriter,
-    pub progress: &'a dyn Progress,
+    /// In elapsed time. After it, no further slice is begun.
+    pub deadline: Option<i64>,
 }
 
 #[derive(Default)]
@@ -36,33 +36,43 @@ pub(super) struct Outcome {
     pub files: Vec<DataFile>,
     pub touched: RangeSet,
     pub rows: u64,
-    pub failed: RangeSet,
-    pub error: Option<String>,
+    pub failures: Failures,
     pub lacked_memory: bool,
+    script_failures: usize,
+}
+
+impl Outcome {
+    pub fn has_given_up(&self) -> bool {
+        self.script_failures >= MAX_SCRIPT_FAILURES
+    }
 }
 
 #[derive(Default)]
 struct Work {
     queue: VecDeque<Slice>,
+    /// Of slices that have failed. These are finished whatever the deadline.
+    parts: VecDeque<Slice>,
     /// Slices that ran out of memory and cannot be cut further.
     oversized: Vec<Slice>,
     splits: usize,
     outcome: Outcome,
 }
 
-/// The outer error is a failure to write, the inner one a failure of the query.
-type Attempt = Result<Result<(Written, u64), DataFusionError>>;
+/// The rows that were written and their count, or why there are none.
+type Attempt = Result<(Written, u64), Failure>;
 
 impl Computation<'_> {
-    pub fn run(&self, slices: Vec<Slice>) -> Result<Outcome> {
-        let threads = self.session.threads;
-        let workers = slices.len().clamp(1, threads.min(MAX_CONCURRENT_SLICES));
-        let work = Mutex::new(Work { queue: slices.into(), ..Work::default() });
+    /// Takes slices from the front of `queue`.
+    pub fn run(&self, queue: &mut VecDeque<Slice>) -> Result<Outcome> {
+        let threads = self.refresh.session.threads;
+        let workers = queue.len().clamp(1, threads.min(MAX_CONCURRENT_SLICES));
+        let work = Mutex::new(Work { queue: std::mem::take(queue), ..Work::default() });
         let effort = Effort { threads: threads / workers, hash_joins: true };
         let finished = on_threads(workers, || self.drain(&work, effort));
-        let Work { oversized, mut outcome, .. } = std::mem::take(&mut *lock(&work));
+        let Work { queue: left, oversized, mut outcome, .. } = std::mem::take(&mut *lock(&work));
+        *queue = left;
         let sort_merge = |slice| {
-            let attempt = self.attempt(slice, Effort { threads, hash_joins: false })?;
+            let attempt = self.attempt(slice, Effort { threads, hash_joins: false }, false)?;
             self.settle(&mut outcome, slice, attempt)
         };
         match finished.and_then(|()| oversized.into_iter().try_for_each(sort_merge)) {
@@ -74,79 +84,105 @@ impl Computation<'_> {
         }
     }
 
+    fn next(&self, work: &mut Work) -> Option<Slice> {
+        let is_late = self.deadline.is_some_and(|it| it <= self.snapshot.lake.clock.elapsed());
+        let stops = is_late && !work.outcome.done.is_empty() || work.outcome.has_given_up();
+        work.parts.pop_front().or_else(|| work.queue.pop_front_if(|_| !stops))
+    }
+
+    fn parts(&self, slice: Slice) -> Option<Vec<Slice>> {
+        slices::split(self.refresh.view, slice, self.occupied)
+    }
+
     fn drain(&self, work: &Mutex<Work>, effort: Effort) -> Result<()> {
         loop {
-            let Some(slice) = lock(work).queue.pop_front() else { return Ok(()) };
-            let attempt = self.attempt(slice, effort).inspect_err(|_| lock(work).queue.clear())?;
+            let Some(slice) = self.next(&mut lock(work)) else { return Ok(()) };
+            let attempt = self.attempt(slice, effort, false).and_then(|attempt| match &attempt {
+                // The row that is why may be a neighbour's.
+                Err(Failure::Query(error))
+                    if !is_storage_failure(error)
+                        && !is_out_of_memory(error)
+                        && self.parts(slice).is_none() =>
+                {
+                    self.attempt(slice, effort, true)
+                }
+                _ => Ok(attempt),
+            });
+            let attempt = attempt.inspect_err(|_| lock(work).queue.clear())?;
             let mut work = lock(work);
-            let may_split = attempt.as_ref().is_err_and(|error| !is_storage_failure(error))
-                && work.splits < MAX_SPLITS;
-            match may_split.then(|| slices::split(self.view, slice, self.occupied)).flatten() {
+            let error = if let Err(Failure::Query(error)) = &attempt { Some(error) } else { None };
+            let may_split =
+                error.is_some_and(|it| !is_storage_failure(it)) && work.splits < MAX_SPLITS;
+            match self.parts(slice).filter(|_| may_split) {
                 Some(parts) => {
                     work.splits += 1;
-                    work.queue.extend(parts);
+                    work.parts.extend(parts);
                 }
-                None if attempt.as_ref().is_err_and(is_out_of_memory) => work.oversized.push(slice),
+                None if error.is_some_and(is_out_of_memory) => work.oversized.push(slice),
                 None => self.settle(&mut work.outcome, slice, attempt)?,
             }
         }
     }
 
-    fn attempt(&self, slice: Slice, effort: Effort) -> Attempt {
-        let (view, zone) = (self.view, self.snapshot.lake.zone);
-        let plan = slices::limit(view, view.plan.clone(), slice.range, self.inputs, zone, false);
-        let batches = match plan.and_then(|plan| self.session.run(&plan, effort)) {
-            Ok(batches) => batches,
-            Err(error) => return Ok(Err(error)),
+    /// An error is a failure to write.
+    fn attempt(&self, slice: Slice, effort: Effort, isolates: bool) -> Result<Attempt> {
+        let Refresh { session, view, inputs, .. } = self.refresh;
+        let limit = Limit { isolates, ..Limit::of(view, session.lake.zone) };
+        let plan = limit.apply(view.plan.clone(), slice.range, |name| inputs[name].pinned.clone());
+        let schema = view.step.as_ref().map_or(&view.spec.schema, |step| &step.takes);
+        let batches = match plan.and_then(|plan| session.run(&plan, effort)) {
+            Ok(batches) => batches.map(|batch| conform(&batch?, schema)),
+            Err(error) => return Ok(Err(Failure::Query(error))),
         };
-        let writer = TableWriter::new(self.snapshot, &self.view.spec)
-            .one_of(self.session.threads / effort.threads);
+        let writer =
+            TableWriter::new(self.snapshot, &view.spec).one_of(session.threads / effort.threads);
         let mut rows = 0;
-        for batch in batches {
-            match batch.and_then(|batch| conform(&batch, &self.view.spec.schema)) {
-                Ok(batch) => {
-                    rows += batch.num_rows() as u64;
-                    writer.push(rows, batch)?;
+        let mut keep = |batch: arrow::array::RecordBatch| {
+            rows += batch.num_rows() as u64;
+            anyhow::Ok(writer.push(rows, batch)?)
+        };
+        if let Some(step) = &view.step {
+            if let Err(failure) = step.pipe(session, view, slice.range, batches, keep)? {
+                return Ok(Err(failure));
+            }
+        } else {
+            for batch in batches {
+                match batch {
+                    Ok(batch) => keep(batch)?,
+                    Err(error) => return Ok(Err(Failure::Query(error))),
                 }
-                Err(error) => return Ok(Err(error)),
             }
         }
         let order = slice.range.start.abs_diff(i64::MIN);
         Ok(Ok((writer.finish_into(self.rest, order, effort.threads)?, rows)))
     }
 
-    fn settle(
-        &self,
-        outcome: &mut Outcome,
-        slice: Slice,
-        attempt: Result<(Written, u64), DataFusionError>,
-    ) -> Result<()> {
-        self.progress.advance(slice.bytes);
-        match attempt {
+    fn settle(&self, outcome: &mut Outcome, slice: Slice, attempt: Attempt) -> Result<()> {
+        self.refresh.progress.advance(slice.bytes);
+        let failure = match attempt {
             Ok((written, rows)) => {
                 outcome.done = outcome.done.union(&slice.range.into());
                 outcome.touched = outcome.touched.union(&written.touched);
                 outcome.files.extend(written.files);
                 outcome.rows += rows;
+                return Ok(());
             }
-            Err(error) if is_storage_failure(&error) => return Err(error.into()),
-            Err(error) => {
-                outcome.failed = outcome.failed.union(&slice.range.into());
-                outcome.lacked_memory |= is_out_of_memory(&error);
-                outcome.error.get_or_insert_with(|| match is_out_of_memory(&error) {
-                    true => {
-                        "the query needs more memory than `refresh_memory` in penstock.toml allows"
-                            .into()
-                    }
-                    false => message(&error),
-                });
+            Err(Failure::Query(error)) if is_storage_failure(&error) => return Err(error.into()),
+            Err(failure) => failure,
+        };
+        outcome.failures.failed = outcome.failures.failed.union(&slice.range.into());
+        outcome.lacked_memory |=
+            matches!(&failure, Failure::Query(error) if is_out_of_memory(error));
+        outcome.script_failures += usize::from(matches!(failure, Failure::Script(_)));
+        outcome.failures.error.get_or_insert_with(|| match failure {
+            Failure::Script(failure) => {
+                failure.report(self.refresh.folders.1, self.refresh.folders.0)
             }
-        }
+            Failure::Query(error) if is_out_of_memory(&error) => {
+                "the query needs more memory than `refresh_memory` in penstock.toml allows".into()
+            }
+            Failure::Query(error) => message(&error),
+        });
         Ok(())
     }
-}
-
-fn is_storage_failure(error: &DataFusionError) -> bool {
-    use DataFusionError::{IoError, ObjectStore, ParquetError};
-    matches!(error.find_root(), IoError(_) | ObjectStore(_) | ParquetError(_))
 }

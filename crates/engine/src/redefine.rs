@@ -1,0 +1,254 @@
+//! What a view's changed definition may do to its published rows, and the way back.
+
+use anyhow::{Context, Result, bail, ensure};
+use penstock_project::{Diagnostic, Name};
+use penstock_store::{Commit, Previous, Snapshot, ViewState, type_name};
+use penstock_timeline::{Bucket, Instant, RangeSet};
+use penstock_views::{Materialized, can_carry};
+
+use crate::evolve::refusal;
+use crate::state::{Place, State};
+use crate::{Engine, Time};
+
+/// What `rollback` did.
+pub struct RolledBack {
+    /// When the definition that is back had been replaced. `None` if it was back already.
+    pub replaced_at: Option<Time>,
+    /// That definition, unless the project has it already.
+    pub to_restore: Option<String>,
+}
+
+impl Engine {
+    /// The position of a materialized view.
+    pub(crate) fn view_named(&self, view: &str) -> Result<usize, Diagnostic> {
+        let name = Name::parse(view);
+        self.views.iter().position(|it| it.name == name).ok_or_else(|| {
+            let known = self.views.iter().map(|it| it.name.to_string());
+            Diagnostic::new(format!("`{view}` is not a materialized view")).suggest(view, known)
+        })
+    }
+
+    pub(crate) fn check_view(&self, at: usize, state: &State) -> Result<(), Diagnostic> {
+        let (view, snapshot) = (&self.views[at], &*state.derived[at].snapshot);
+        let Some(stored) = &snapshot.ledger.view else {
+            let is_free = snapshot.files.is_empty().then_some(());
+            return is_free.ok_or_else(|| {
+                refusal(&view.site, &view.name, "the lake holds a table of this name", None)
+            });
+        };
+        if view.own_state(snapshot).is_some() || view.is_withdrawn(snapshot) {
+            return Ok(());
+        }
+        let previous = view.own_previous(snapshot);
+        let spared = previous.map_or(view.keeps(snapshot), |it| it.published.clone());
+        let refuse = |ranges: RangeSet, what: &str| {
+            let Some(end) = rows_end(snapshot, &ranges.subtract(&spared)) else { return Ok(()) };
+            let message =
+                format!("`{}` cannot be rebuilt for this definition: it has {what}", view.name);
+            Err(view.site.error(message).help(match view.time {
+                Some(time) => format!(
+                    "keep them as they are with rebuild_from = '{}', or a later time",
+                    self.zone().format(time.interval.ceil(end))
+                ),
+                None => "undo the change, and give the new query a name of its own".into(),
+            }))
+        };
+        refuse(self.frozen(view, snapshot, state), "frozen intervals, whose input has expired")?;
+        match view.rebuild_from {
+            _ if previous.is_some() => Ok(()),
+            Some(from) => {
+                check_kept(view, snapshot, stored, from, state.now).map_err(|(why, help)| {
+                    view.site
+                        .error(format!(
+                            "`{}` cannot keep its intervals before `rebuild_from`: {why}",
+                            view.name
+                        ))
+                        .help(help)
+                })
+            }
+            None => refuse(
+                view.final_at(state.now).intersect(&stored.published),
+                "intervals that `final_after` has made final",
+            ),
+        }
+    }
+
+    /// The ledger knows what was frozen at its last commit; more may have expired since.
+    fn frozen(&self, view: &Materialized, snapshot: &Snapshot, state: &State) -> RangeSet {
+        let inputs = self
+            .relations(state)
+            .filter(|(name, ..)| snapshot.ledger.consumed.contains_key(&name.to_string()));
+        let expired =
+            inputs.map(|(name, _, input)| match view.scans.iter().find(|it| it.input == name) {
+                Some(scan) if scan.map.earliest.is_some() => {
+                    view.affected(&scan.map, &input.snapshot.expired())
+                }
+                _ => input.snapshot.expired(),
+            });
+        let known = snapshot.ledger.view.as_ref().map(|it| it.frozen.clone()).unwrap_or_default();
+        let now = view.frozen(|input| {
+            self.relations(state)
+                .find(|(name, ..)| name == input)
+                .map(|it| it.2.snapshot.expired())
+                .unwrap_or_default()
+        });
+        expired.fold(known.union(&now), |all, more| all.union(&more))
+    }
+
+    /// Puts back the rows of the view's previous definition. While the project still has the
+    /// definition that this takes back, the view stays as it is.
+    pub fn rollback(&self, view: &str) -> Result<RolledBack> {
+        let (at, state) = (self.view_named(view)?, self.state()?);
+        let view = &self.views[at];
+        // A rebuild under way holds the committer.
+        self.way_back(view, &state.derived[at].snapshot, &state)?;
+        self.change(Place::Derived(at), |stored| {
+            let previous = self.way_back(view, stored, &state)?.cloned();
+            if let Some(previous) = &previous {
+                let (started, mut commit) = (self.stopwatch(), stored.restore(previous)?);
+                let withdrawn =
+                    view.own_previous(stored).is_none().then(|| view.definition.hash.clone());
+                commit.ledger.view = commit.ledger.view.map(|it| ViewState { withdrawn, ..it });
+                *stored = stored.commit(commit)?;
+                self.note_rollback(&view.name, started, stored.rows());
+            }
+            Ok(RolledBack {
+                replaced_at: previous.map(|it| Time(it.replaced_at)),
+                to_restore: stored
+                    .ledger
+                    .view
+                    .as_ref()
+                    .filter(|_| view.is_withdrawn(stored))
+                    .map(|it| it.text.clone()),
+            })
+        })
+    }
+
+    /// `None` if the view has been rolled back already.
+    fn way_back<'a>(
+        &self,
+        view: &Materialized,
+        stored: &'a Snapshot,
+        state: &State,
+    ) -> Result<Option<&'a Previous>> {
+        let (name, previous) = (&view.name, stored.ledger.previous.as_ref());
+        if view.is_withdrawn(stored)
+            || previous.is_some_and(|it| it.is_newer) && view.own_state(stored).is_some()
+        {
+            return Ok(None);
+        }
+        let is_earlier = |it: &&Previous| !it.is_newer;
+        if stored.version.is_some()
+            && view.own_state(stored).is_none()
+            && view.own_previous(stored).filter(is_earlier).is_none()
+        {
+            bail!(
+                "the project's definition of `{name}` has not been applied, so the view still has the rows from before it"
+            );
+        }
+        let previous = previous.with_context(|| {
+            format!("`{name}` has no previous definition to return to; one is kept for `rollback_window` after a change")
+        })?;
+        if let Some(end) =
+            rows_end(stored, &self.frozen(view, stored, state).subtract(&previous.published))
+        {
+            bail!(
+                "a rollback would lose intervals of `{name}` whose input has expired\n\
+                 help: restore the definition in the project, with a `rebuild_from` of {} or later",
+                self.zone().format(end)
+            );
+        }
+        Ok(Some(previous))
+    }
+
+    /// Lets the definition that a rollback took back apply again.
+    pub fn undo_rollback(&self, view: &str) -> Result<()> {
+        let at = self.view_named(view)?;
+        self.change(Place::Derived(at), |stored| {
+            ensure!(self.views[at].is_withdrawn(stored), "`{view}` is not held by a rollback");
+            let mut commit = Commit { changes_data: false, ..stored.begin("RESTORE") };
+            commit.ledger.view.iter_mut().for_each(|it| it.withdrawn = None);
+            *stored = stored.commit(commit)?;
+            Ok(())
+        })
+    }
+
+    /// Until when the previous definition's rows are kept. They do not outstay a retention.
+    pub(crate) fn rollback_until(&self, view: &Materialized, stored: &Snapshot) -> Option<Instant> {
+        let retention = view.retention.as_ref().map_or(i64::MAX, |it| it.period.nominal());
+        let previous = stored.ledger.previous.as_ref()?;
+        Some(previous.replaced_at.saturating_add(self.settings().rollback_window.min(retention)))
+    }
+
+    /// Leaves those rows to vacuum once their time is up.
+    pub(crate) fn forget_previous(&self, place: Place) -> Result<()> {
+        let Some(view) = self.view_at(place) else { return Ok(()) };
+        let is_past = |stored: &Snapshot| {
+            self.rollback_until(view, stored).is_some_and(|it| it < self.timekeeper.read().now)
+        };
+        if !is_past(&self.writer()?.latest(place)) {
+            return Ok(());
+        }
+        self.change(place, |stored| {
+            let mut commit = stored.begin("VACUUM");
+            commit.ledger.previous.take_if(|_| is_past(stored));
+            *stored = stored.commit(commit)?;
+            Ok(())
+        })
+    }
+}
+
+/// The end of `ranges`, if the view has rows in them.
+fn rows_end(stored: &Snapshot, ranges: &RangeSet) -> Option<Instant> {
+    stored.files_within(ranges).next().and(ranges.hull()).map(|it| it.end)
+}
+
+/// Whether the stored rows can stand beside the new ones. If not, why, and what to do.
+fn check_kept(
+    view: &Materialized,
+    snapshot: &Snapshot,
+    stored: &ViewState,
+    from: Instant,
+    now: Instant,
+) -> Result<(), (String, String)> {
+    if from > now {
+        return Err((
+            "that time has not come, so some are not published yet".into(),
+            "make this change once it has".into(),
+        ));
+    }
+    if rows_end(snapshot, &view.keeps(snapshot)).is_none() {
+        return Ok(());
+    }
+    if snapshot.spec.time != view.spec.time {
+        let time = snapshot.spec.time.as_deref().unwrap_or("no column");
+        return Err((format!("they go by {time}"), "keep the time column's name".into()));
+    }
+    let interval = stored
+        .interval
+        .as_ref()
+        .and_then(|(grid, zone)| Some(Bucket { grid: *grid, zone: zone.parse().ok()? }));
+    if let Some(around) = interval.map(|it| it.around(from)).filter(|it| it.start != from) {
+        let why = format!(
+            "that time is inside the published interval {}",
+            snapshot.lake.zone.format_range(around)
+        );
+        return Err((why, "name a time at which both the old and the new intervals start".into()));
+    }
+    for field in snapshot.spec.schema.fields() {
+        let (name, kind) = (field.name(), type_name(field.data_type()));
+        let Ok(now) = view.spec.schema.field_with_name(name) else {
+            return Err((
+                format!("they have a column `{name}`"),
+                format!("keep it, if need be as CAST(NULL AS {kind}) AS {name}"),
+            ));
+        };
+        can_carry(field.data_type(), now.data_type()).map_err(|why| {
+            (
+                format!("their `{name}` is {kind}, and {why}"),
+                "cast it, or add a column of another name".into(),
+            )
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! What `wait` waits for.
+
+use anyhow::Result;
+use penstock_project::Name;
+use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
+use serde::{Deserialize, Serialize};
+
+use crate::Engine;
+use crate::state::Forecast;
+
+#[derive(Serialize, Deserialize)]
+pub struct Outstanding {
+    /// Not published, or not current.
+    pub ranges: RangeSet,
+    pub why: String,
+}
+
+impl Engine {
+    /// What a table or a materialized view lacks before `through`.
+    pub fn outstanding(&self, relation: &str, through: Instant) -> Result<Outstanding> {
+        let state = self.state()?;
+        let (ranges, held_back_by) = match self.table_named(relation) {
+            Ok(at) => {
+                let status = self.table_status(at, &state)?;
+                let complete = status
+                    .complete_through
+                    .map(|it| it.0)
+                    .or(status.is_current.then_some(state.now));
+                (
+                    RangeSet::from(Range::before(complete.unwrap_or(BEGINNING))).complement(),
+                    status.held_back_by,
+                )
+            }
+            Err(_) => {
+                let (at, forecast) = (self.view_named(relation)?, self.forecast(&state, |_| true));
+                let schedule = forecast.schedule(at);
+                let lacking = schedule
+                    .state
+                    .current
+                    .complement()
+                    .union(&schedule.blocked)
+                    .union(&schedule.state.backfill.left);
+                let lacking = if schedule.is_rebuild { RangeSet::all() } else { lacking };
+                let status = self.view_status(at, &state.derived[at], &forecast);
+                let why = status
+                    .held_back_by
+                    .or(status.backfill.map(|_| "a backfill is under way".into()));
+                (lacking.union(&self.yet_to_come(&self.views[at].name, &forecast)), why)
+            }
+        };
+        let ranges = ranges.intersect(&Range::before(through).into());
+        Ok(Outstanding {
+            ranges,
+            why: held_back_by.unwrap_or("that time has not closed yet".into()),
+        })
+    }
+
+    /// A view that is computed whole holds nothing open, so its inputs must tell.
+    fn yet_to_come(&self, name: &Name, forecast: &Forecast) -> RangeSet {
+        let whole = self.views.iter().filter(|view| {
+            view.name == *name && view.scans.iter().all(|it| it.map.latest.is_none())
+        });
+        let inputs =
+            whole.flat_map(|view| &view.scans).map(|scan| self.yet_to_come(&scan.input, forecast));
+        inputs.fold(forecast.standings[name].open.clone(), |all, more| all.union(&more))
+    }
+}

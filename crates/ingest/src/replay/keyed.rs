@@ -1,0 +1,72 @@
+//! A record that was rejected must not overwrite what its key has become since.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take_record_batch};
+use arrow::row::{RowConverter, Rows, SortField};
+use penstock_project::{Table, hidden};
+use penstock_store::{Chunk, Snapshot, Written, instants};
+use penstock_timeline::{Instant, Zone};
+
+use crate::{Loader, Stored, keyed};
+
+pub(super) struct Upserts<'a> {
+    key: &'a [usize],
+    converter: RowConverter,
+    changed_at: HashMap<Box<[u8]>, Instant>,
+    /// With the time of their rejection as `_ingested_at`.
+    pub rows: Vec<RecordBatch>,
+}
+
+fn arrivals(rows: &RecordBatch) -> Vec<Instant> {
+    instants(&rows[hidden::INGESTED_AT], Zone::UTC).to_vec()
+}
+
+impl<'a> Upserts<'a> {
+    pub fn new(table: &'a Table, changes: &Snapshot) -> Result<Self> {
+        let kinds = table.key.iter().map(|at| changes.spec.schema.field(*at).data_type().clone());
+        let converter = RowConverter::new(kinds.map(SortField::new).collect())?;
+        let mut upserts =
+            Upserts { key: &table.key, converter, changed_at: HashMap::new(), rows: Vec::new() };
+        for file in &changes.files {
+            for batch in changes.read(file)? {
+                let batch = batch?;
+                for (key, at) in upserts.keys(&batch)?.iter().zip(arrivals(&batch)) {
+                    let last = upserts.changed_at.entry(key.data().into()).or_insert(at);
+                    *last = at.max(*last);
+                }
+            }
+        }
+        Ok(upserts)
+    }
+
+    fn keys(&self, rows: &RecordBatch) -> Result<Rows> {
+        Ok(self.converter.convert_columns(rows.project(self.key)?.columns())?)
+    }
+
+    pub fn outdated(&self, rows: &RecordBatch) -> Result<Vec<(usize, String)>> {
+        let (keys, arrivals) = (self.keys(rows)?, arrivals(rows));
+        let is_outdated =
+            |row: &usize| self.changed_at.get(keys.row(*row).data()) >= Some(&arrivals[*row]);
+        let why = "its key has changed since it was rejected";
+        Ok((0..rows.num_rows()).filter(is_outdated).map(|row| (row, why.into())).collect())
+    }
+
+    /// The changes that the rows make, in the order of their arrival.
+    pub fn write(self, loader: &Loader, stored: &Stored, load: i64) -> Result<Written> {
+        let rows = concat_batches(&stored.appended.spec.schema, &self.rows)?;
+        let (arrivals, mut order) = (arrivals(&rows), Vec::from_iter(0..rows.num_rows() as u32));
+        order.sort_by_key(|row| arrivals[*row as usize]);
+        let rows =
+            Chunk::new(take_record_batch(&rows, &UInt32Array::from(order))?, &stored.appended);
+        keyed::upsert(
+            loader,
+            stored,
+            stored.folded.as_ref().context("a keyed table")?,
+            &[rows],
+            load,
+        )
+    }
+}

@@ -1,0 +1,112 @@
+//! Kept records to rows and rejects, which still say where they came from.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::*;
+use arrow::compute::{concat_batches, take};
+use arrow::datatypes::{DataType, Int64Type};
+use penstock_decode::{Records, Target};
+use penstock_project::{Format, hidden};
+use penstock_store::{Snapshot, instants};
+use penstock_timeline::{Bucket, Instant};
+
+use super::divide;
+use crate::rows::{Provenance, RowMaker};
+
+/// Columns of one length.
+pub(super) struct Kept<'a> {
+    pub raw: &'a ArrayRef,
+    pub header: &'a ArrayRef,
+    pub source: &'a ArrayRef,
+    pub line: &'a ArrayRef,
+    pub load: &'a ArrayRef,
+    pub arrived_at: &'a ArrayRef,
+    /// For those that fail.
+    pub rejected_at: &'a ArrayRef,
+}
+
+pub(super) struct Reread {
+    pub rows: RecordBatch,
+    pub rejects: RecordBatch,
+}
+
+impl Kept<'_> {
+    /// `object` may turn down rows that have passed, by their position and with a reason.
+    pub fn reread(
+        &self,
+        maker: &RowMaker,
+        table: &Snapshot,
+        object: impl Fn(&RecordBatch) -> Result<Vec<(usize, String)>>,
+    ) -> Result<Reread> {
+        let (target, count) = (Target::of(maker.table, maker.zone), self.raw.len());
+        let (raw, headers) = (self.raw.as_string::<i32>(), self.header.as_string::<i32>());
+        let written_at = self.written_at(&target, table);
+        let manner =
+            |row: usize| (headers.is_valid(row).then(|| headers.value(row)), written_at[row]);
+        let (mut batches, mut reasons) = (Vec::new(), BTreeMap::new());
+        let all: Vec<usize> = (0..count).collect();
+        for run in all.chunk_by(|a, b| manner(*a) == manner(*b)) {
+            let (records, (header, written_at)) =
+                (Records::new(run.iter().map(|it| raw.value(*it))), manner(run[0]));
+            match records.decode(&target, header, written_at) {
+                Ok(decoded) => {
+                    let (rows, rejects) =
+                        maker.rows(decoded, &Provenance { source: "", load: 0, sequence: 0 })?;
+                    reasons.extend(
+                        rejects.into_iter().map(|it| (run[records.position(&it.place)], it.reason)),
+                    );
+                    batches.push(rows);
+                }
+                Err(why) => reasons.extend(run.iter().map(|row| (*row, why.to_string()))),
+            }
+        }
+        let passed: Vec<usize> = (0..count).filter(|row| !reasons.contains_key(row)).collect();
+        let schema = &table.spec.schema;
+        let mut columns = concat_batches(schema, &batches)?.columns().to_vec();
+        for (name, values) in [
+            (hidden::SOURCE, self.source),
+            (hidden::LOAD, self.load),
+            (hidden::INGESTED_AT, self.arrived_at),
+        ] {
+            columns[schema.index_of(name)?] = pick(values, passed.iter())?;
+        }
+        let rows = RecordBatch::try_new(schema.clone(), columns)?;
+        reasons.extend(object(&rows)?.into_iter().map(|(row, why)| (passed[row], why)));
+        let [rows, _] = divide(&rows, |row| !reasons.contains_key(&passed[row]))?;
+
+        let failed = |values| pick(values, reasons.keys());
+        let rejects = vec![
+            failed(self.raw)?,
+            Arc::new(StringArray::from_iter_values(reasons.values())),
+            failed(self.source)?,
+            failed(self.line)?,
+            failed(self.rejected_at)?,
+            new_null_array(&DataType::Binary, reasons.len()),
+            failed(self.load)?,
+            failed(self.header)?,
+        ];
+        Ok(Reread { rows, rejects: RecordBatch::try_new(maker.rejected_schema.clone(), rejects)? })
+    }
+
+    /// What dates each line that has no year: its file's time, or else its arrival.
+    fn written_at(&self, target: &Target, table: &Snapshot) -> Vec<Instant> {
+        if target.options.format != Some(Format::Syslog) {
+            return vec![0; self.raw.len()];
+        }
+        let files = table.ledger.files.iter();
+        let modified: HashMap<i64, Instant> = files
+            .flat_map(|it| it.loads().map(|load| (load, it.stamp.modified_nanos / 1000)))
+            .collect();
+        let loads = self.load.as_primitive::<Int64Type>().values().iter();
+        let of_row = |(load, arrived): (&i64, &Instant)| {
+            modified.get(load).copied().unwrap_or_else(|| Bucket::hour(target.zone).ceil(*arrived))
+        };
+        loads.zip(&instants(self.arrived_at, target.zone)).map(of_row).collect()
+    }
+}
+
+fn pick<'a>(values: &ArrayRef, rows: impl Iterator<Item = &'a usize>) -> Result<ArrayRef> {
+    Ok(take(values, &UInt32Array::from_iter_values(rows.map(|row| *row as u32)), None)?)
+}

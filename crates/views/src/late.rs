@@ -1,0 +1,96 @@
+//! Counts the events that `final_after` keeps out of a view.
+
+use std::collections::BTreeMap;
+
+use datafusion::common::{Result, ScalarValue};
+use datafusion::logical_expr::{ident, lit};
+use penstock_project::hidden;
+use penstock_query::{Session, StoredTable};
+use penstock_store::{Late, instants};
+use penstock_timeline::{BEGINNING, Range, RangeSet};
+
+use crate::{Materialized, Standings, slices};
+
+/// Past this many intervals with late events, the oldest share a count.
+const MOST_COUNTS: usize = 256;
+
+/// Whether a table beneath the view may have late events that `late` lacks.
+pub(crate) fn is_behind(
+    view: &Materialized,
+    late: &Late,
+    is_final: &RangeSet,
+    inputs: &Standings,
+) -> bool {
+    view.final_after.is_some()
+        && view.origins.iter().any(|(name, map)| {
+            let table = &inputs[name].pinned.snapshot;
+            match late.counted.get(&name.to_string()) {
+                Some((counted, _)) => {
+                    view.affected(map, &table.changed_since(Some(counted))).meets(is_final)
+                }
+                None => table.version.is_some(),
+            }
+        })
+}
+
+/// Adds the events that have arrived for the `is_final` intervals since the last count, and says
+/// how many.
+pub(crate) fn count(
+    session: &Session,
+    view: &Materialized,
+    late: &mut Late,
+    is_final: &RangeSet,
+    inputs: &Standings,
+) -> Result<u64> {
+    let (earlier, mut added) = (std::mem::take(&mut late.counted), 0);
+    let mut events = BTreeMap::from_iter(late.events.drain(..));
+    for (name, map) in view.origins.iter().filter(|_| view.final_after.is_some()) {
+        let (table, zone) = (&inputs[name].pinned.snapshot, session.lake.zone);
+        late.counted.extend(
+            table.position().map(|it| (name.to_string(), (it, table.ledger.arrived_through))),
+        );
+        let Some((counted, through)) = earlier.get(&name.to_string()) else { continue };
+        let changed =
+            table.changed_since(Some(counted)).intersect(&is_final.map(|it| map.needs(it)));
+        let is_of_events = table.spec.schema.index_of(hidden::INGESTED_AT).is_ok();
+        let Some((range, time)) =
+            changed.hull().zip(table.spec.time_position()).filter(|_| is_of_events)
+        else {
+            continue;
+        };
+        let rows = StoredTable::scan_of(
+            table.with_files(table.files_within(&changed).cloned().collect()).into(),
+        )?;
+        let through = ScalarValue::TimestampMicrosecond(
+            through.or(Some(BEGINNING)),
+            Some(zone.to_string().into()),
+        );
+        let is_new = ident(hidden::INGESTED_AT).gt(lit(through)).and(slices::condition(
+            rows.schema(),
+            Some(time),
+            range,
+            zone,
+        ));
+        let plan =
+            rows.filter(is_new)?.project([ident(table.spec.schema.field(time).name())])?.build()?;
+        for batch in session.run(&plan, session.full_effort())? {
+            for time in
+                instants(batch?.column(0), zone).iter().filter(|time| changed.contains(**time))
+            {
+                let reach = view.intervals(map.affects(Range::new(*time, time + 1)));
+                if let Some(first) = is_final.intersect(&reach.into()).hull() {
+                    *events.entry(first.start).or_default() += 1;
+                    added += 1;
+                }
+            }
+        }
+    }
+    late.ranges = late
+        .ranges
+        .union(&events.keys().map(|it| view.intervals(Range::new(*it, it + 1))).collect());
+    late.events = events.into_iter().collect();
+    let merged: u64 =
+        late.events.drain(..late.events.len().saturating_sub(MOST_COUNTS)).map(|it| it.1).sum();
+    late.events.iter_mut().take(1).for_each(|first| first.1 += merged);
+    Ok(added)
+}
