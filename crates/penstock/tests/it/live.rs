@@ -15,7 +15,7 @@ fn check_seed(seed: u64) {
     // These hide the views of the same names, so nothing that is published is read.
     let written_out: Vec<String> = views
         .iter()
-        .map(|(name, sql, is_materialized)| match is_materialized {
+        .map(|RandomView { name, sql, is_materialized, .. }| match is_materialized {
             // Stored times have the project's zone.
             true => format!("{name} AS (SELECT CAST(t AS TIMESTAMP) AS t, k, v FROM ({sql}))"),
             false => format!("{name} AS ({sql})"),
