@@ -5,8 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import producer, report, serving
-from bench.cases import CASES, OPT_IN
+from bench import producer, report
+from bench.cases import CASES, NEED_PRODUCER, OPT_IN
 from bench.check import Disagreement
 from bench.harness import Bench
 from bench.penstock import Penstock
@@ -34,7 +34,8 @@ def arguments() -> argparse.Namespace:
         "--scale",
         type=factor,
         default=1.0,
-        help="multiplies the seconds, open rows and commits of the server's cases (default: 1)",
+        help="multiplies the seconds, open rows and commits of the server's cases, the bytes of "
+        "`script` and the views of `plan` (default: 1)",
     )
     parser.add_argument(
         "--only",
@@ -54,7 +55,7 @@ def arguments() -> argparse.Namespace:
     if not options.penstock.is_file():
         parser.error(f"there is no program at {options.penstock}")
     generator = producer.beside(options.penstock.resolve())
-    if serving.CASES.keys() & options.only and not generator.is_file():
+    if NEED_PRODUCER.intersection(options.only) and not generator.is_file():
         parser.error(f"the server's cases need the load generator at {generator}")
     return options
 

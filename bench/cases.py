@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
-from bench import check, clickhouse, data, duck, serving
+from bench import backfills, changes, check, clickhouse, data, duck, planning, serving
 from bench.example import Example, Table
 from bench.harness import Bench
 from bench.report import Result
@@ -172,5 +172,9 @@ CASES: dict[str, Callable[[Bench], list[Result]]] = {
     "gzip": lambda bench: load_auctions(bench, "gzip JSON load", "jsonl.gz"),
     "small": small,
     **serving.CASES,
+    **backfills.CASES,
+    **changes.CASES,
+    "plan": planning.plan,
 }
+NEED_PRODUCER = {*serving.CASES, "backfill-ingest"}
 OPT_IN = ["memory-10x"]

@@ -1,8 +1,10 @@
 """Checks that the engines gave the same answers. DuckDB's are the reference."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from deltalake import DeltaTable
+from duckdb import DuckDBPyRelation
 
 from bench import clickhouse
 from bench.duck import Connection
@@ -26,6 +28,40 @@ def stored_files(project: Path, name: str) -> list[str]:
     if files := stored(project, name).file_uris():
         return files
     raise Disagreement(f"{name} is empty in Penstock")
+
+
+def attach(db: Connection, project: Path, *names: str) -> None:
+    """Shows DuckDB the Parquet files of these relations, under their names."""
+    for name in names:
+        db.read_parquet(stored_files(project, name)).create_view(name)
+
+
+@dataclass(frozen=True)
+class Digest:
+    """A query's rows in any order, for those that are too many to compare after every run."""
+
+    # Each cast to the query's own type.
+    columns: str
+    rows: int
+    hashes: int
+
+    @classmethod
+    def of(cls, db: Connection, query: str) -> "Digest":
+        relation = db.sql(query)
+        types = zip(relation.columns, relation.types, strict=True)
+        return cls._over(relation, ", ".join(f'"{name}"::{kind}' for name, kind in types))
+
+    @classmethod
+    def _over(cls, relation: DuckDBPyRelation, columns: str) -> "Digest":
+        return cls(columns, *relation.aggregate(f"count(*), sum(hash({columns}))").fetchall()[0])
+
+    def times(self, copies: int) -> "Digest":
+        return Digest(self.columns, self.rows * copies, self.hashes * copies)
+
+    def check(self, db: Connection, project: Path, name: str) -> None:
+        found = self._over(db.read_parquet(stored_files(project, name)), self.columns)
+        equal(f"the count of {name}", found.rows, self.rows)
+        equal(f"the sum of the hashes of {name}'s rows", found.hashes, self.hashes)
 
 
 def same_groups(db: Connection, left: str, right: str, keys: list[str]) -> None:

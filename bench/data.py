@@ -16,14 +16,14 @@ from bench.example import Example, Table
 from bench.penstock import Penstock
 
 
-def generate(penstock: Penstock, work: Path, name: str, rows: int) -> Example:
-    folder = work / f"{name}-{rows}"
+def generate(penstock: Penstock, work: Path, name: str, rows: int, days: int = 1) -> Example:
+    folder = work / (f"{name}-{rows}" if days == 1 else f"{name}-{rows}-{days}-days")
     # Written last, so that half-made data is made again.
     stamp = folder / "generator.sha256"
     generator = _fingerprint(penstock, name)
     if not stamp.exists() or stamp.read_text() != generator:
         shutil.rmtree(folder, ignore_errors=True)
-        penstock.demo(folder, name, rows)
+        penstock.demo(folder, name, rows, days)
         stamp.write_text(generator)
     return Example.read(folder)
 

@@ -25,8 +25,8 @@ class Example:
         tables, views = {}, {}
         for text in re.sub(r"(?m)^--.*", "", source.read_text()).split(";"):
             statement = text.strip()
-            if view := re.fullmatch(r"(?s)CREATE MATERIALIZED VIEW (\w+) AS\s+(.*)", statement):
-                views[view[1]] = view[2]
+            if found := re.fullmatch(r"(?s)CREATE MATERIALIZED VIEW (\w+) AS\s+(.*)", statement):
+                views[found[1]] = found[2]
             elif statement:
                 table = _table(folder, statement)
                 tables[table.name] = table
@@ -37,9 +37,18 @@ class Example:
 
     def waiting(self, table: str, seconds: int) -> "Example":
         """With this `wait` on one table."""
-        old = self.tables[table]
-        statement = old.statement.replace(") WITH (", f") WITH (wait = '{seconds} seconds', ")
-        return replace(self, tables=self.tables | {table: replace(old, statement=statement)})
+        return self.edited(table, ") WITH (", f") WITH (wait = '{seconds} seconds', ")
+
+    def edited(self, table: str, old: str, new: str) -> "Example":
+        """With this text replaced in one table's statement."""
+        before = self.tables[table]
+        if old not in before.statement:
+            raise ValueError(f"the statement of {table} has no `{old}`")
+        after = replace(before, statement=before.statement.replace(old, new))
+        return replace(self, tables=self.tables | {table: after})
+
+    def only(self, table: str) -> "Example":
+        return Example(self.folder, {table: self.tables[table]}, {})
 
     def write(self, folder: Path) -> "Example":
         """A copy with an empty lake. Its data files are hard links, which share cached pages."""
@@ -53,9 +62,17 @@ class Example:
         (folder / "data").mkdir(parents=True)
         original = (self.folder / "penstock.toml").read_text()
         (folder / "penstock.toml").write_text(original + settings)
+        self.write_sql(folder)
+
+    def write_sql(self, folder: Path, *further: str) -> None:
+        """Replaces the definitions in a copy by these, and any further statements."""
         statements = [table.statement for table in self.tables.values()]
-        statements += [f"CREATE MATERIALIZED VIEW {n} AS\n{q}" for n, q in self.views.items()]
-        (folder / "project.sql").write_text("".join(f"{it};\n" for it in statements))
+        statements += [view(name, query) for name, query in self.views.items()]
+        (folder / "project.sql").write_text("".join(f"{it};\n" for it in [*statements, *further]))
+
+
+def view(name: str, query: str, options: str = "") -> str:
+    return f"CREATE MATERIALIZED VIEW {name} {f'WITH ({options}) ' if options else ''}AS\n{query}"
 
 
 def _table(folder: Path, statement: str) -> Table:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import data, duck
@@ -17,11 +17,11 @@ class Bench:
     scratch: Path
     rows: int
     runs: int
-    # Multiplies the seconds, open rows and commits of the server's cases.
+    # Multiplies the sizes that are not `rows`: seconds, open rows, commits, piped bytes and views.
     scale: float
 
-    def example(self, name: str, rows: int | None = None) -> Example:
-        return data.generate(self.penstock, self.work, name, rows or self.rows)
+    def example(self, name: str, rows: int | None = None, days: int = 1) -> Example:
+        return data.generate(self.penstock, self.work, name, rows or self.rows, days)
 
     def emptied(self, name: str) -> Path:
         shutil.rmtree(self.scratch / name, ignore_errors=True)
@@ -33,6 +33,23 @@ class Bench:
         project = example.write(self.emptied("penstock"))
         os.sync()
         return project, self.penstock.measure(project.folder, "run")
+
+    def loaded(self, example: Example) -> Example:
+        """A project with the example's tables loaded and no views, to make copies of."""
+        project = example.tables_only().write(self.emptied("loaded"))
+        self.penstock.output(project.folder, "run")
+        return project
+
+    def copy(self, project: Example, name: str = "penstock") -> Example:
+        """With its lake. Files that nothing rewrites are hard links, which share cached pages."""
+
+        def link_or_copy(source: str, target: str) -> None:
+            is_fixed = Path(source).parent.name == "data" or source.endswith(".parquet")
+            (os.link if is_fixed else shutil.copy2)(source, target)
+
+        folder = shutil.copytree(project.folder, self.emptied(name), copy_function=link_or_copy)
+        os.sync()
+        return replace(project, folder=folder)
 
     def duckdb(self) -> duck.Connection:
         db = duck.connect()

@@ -20,8 +20,8 @@ class Penstock:
     def version(self) -> str:
         return _output(self.program, "--version").strip()
 
-    def demo(self, folder: Path, example: str, rows: int) -> None:
-        span = ("--hours", "24", "--start", "2026-03-01T00:00:00Z")
+    def demo(self, folder: Path, example: str, rows: int, days: int = 1) -> None:
+        span = ("--hours", str(24 * days), "--start", "2026-03-01T00:00:00Z")
         what = ("--example", example, "--rows", str(rows))
         _output(self.program, "demo", folder, *what, *span, "--no-run")
 
@@ -31,8 +31,11 @@ class Penstock:
         seconds, peak = _output(*launcher, self.program, "-C", project, *arguments).split()
         return Usage(float(seconds), int(peak))
 
+    def output(self, project: Path, *arguments: str) -> str:
+        return _output(self.program, "-C", project, *arguments)
+
     def row_counts(self, project: Path) -> dict[str, int]:
-        status = json.loads(_output(self.program, "-C", project, "status", "--format", "json"))
+        status = json.loads(self.output(project, "status", "--format", "json"))
         return {relation["name"]: relation["rows"] for relation in status["relations"]}
 
 

@@ -1,5 +1,6 @@
 """Prints the results as Markdown."""
 
+import math
 import os
 import platform
 import re
@@ -10,7 +11,14 @@ from statistics import median
 from typing import Literal
 
 PEERS = ["DuckDB", "ClickHouse"]
-FORMATS = {"s": "{:.3f} s", "ms": "{:,.2f} ms", "MB": "{:.1f} MB", "/s": "{:,.0f}/s", "": "{:,.0f}"}
+FORMATS = {
+    "s": "{:.3f} s",
+    "ms": "{:,.2f} ms",
+    "MB": "{:.1f} MB",
+    "/s": "{:,.0f}/s",
+    "%": "{:.2f}%",
+    "": "{:,.0f}",
+}
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,7 @@ class Result:
     penstock: float
     # By engine, or by a description where Penstock is compared with itself.
     others: dict[str, float] = field(default_factory=dict)
-    unit: Literal["s", "ms", "MB", "/s", ""] = "s"
+    unit: Literal["s", "ms", "MB", "/s", "%", ""] = "s"
 
     def cells(self) -> list[str]:
         peers = [self._show(self.others[it]) if it in self.others else "" for it in PEERS]
@@ -28,9 +36,10 @@ class Result:
         return [self.case, self._show(self.penstock), *peers, ", ".join(own), ratio]
 
     def _ratio(self) -> float:
+        over, under = self.penstock, min(self.others.values())
         if self.unit == "/s":
-            return max(self.others.values()) / self.penstock
-        return self.penstock / min(self.others.values())
+            over, under = max(self.others.values()), self.penstock
+        return over / under if under else math.inf
 
     def _show(self, value: float) -> str:
         return FORMATS[self.unit].format(value)
@@ -58,7 +67,7 @@ def render(results: list[Result], penstock: str, rows: int, runs: int, scale: fl
             "Ratio is Penstock's figure over the best other one in its row: lower is better.",
             "For a rate it is the inverse, so that lower is better there too.",
             f"{rows:,} rows, the median of {runs} runs, input in the page cache.",
-            *([f"The server's cases ran at {scale:g} times their length."] if scale != 1 else []),
+            *([f"The cases that --scale sizes ran at {scale:g} times."] if scale != 1 else []),
             f"{penstock}, DuckDB {version('duckdb')}, ClickHouse {version('chdb-core')} (chdb).",
             f"{_processor()}, {os.cpu_count()} cores, {platform.system()}.",
         ]

@@ -50,7 +50,7 @@ def ingest(bench: Bench) -> list[Result]:
 
 def _load_rates(bench: Bench, adtech: Example) -> dict[str, float]:
     """Auctions a second that the peers load from a file."""
-    auctions = Example(adtech.folder, {"auctions": adtech.tables["auctions"]}, {})
+    auctions = adtech.only("auctions")
     data.warm(auctions)
     with bench.duckdb() as db:
         duckdb = duck.build(db, bench.emptied("duckdb"), auctions)
