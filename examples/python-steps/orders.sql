@@ -1,0 +1,7 @@
+CREATE TABLE orders (
+    ts             TIMESTAMP NOT NULL,
+    order_id       BIGINT NOT NULL,
+    country        TEXT,
+    cents          BIGINT,
+    shipping_cents BIGINT
+) WITH (time = 'ts', files = 'data/*.jsonl', on_change = 'replace');
