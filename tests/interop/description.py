@@ -11,7 +11,8 @@ DESCRIPTION = json.loads((Path(__file__).parents[2] / "crates/server/openapi.jso
 
 def assert_described(method, path, reply):
     responses = DESCRIPTION["components"]["responses"]
-    endpoint = DESCRIPTION["paths"].get(re.sub("(?<=/tables/)[^/]+", "{table}", path), {})
+    path = re.sub("(?<=/tables/)[^/]+", "{table}", path)
+    endpoint = DESCRIPTION["paths"].get(re.sub("(?<=/schemas/)[^/]+", "{version}", path), {})
     if operation := endpoint.get(method.lower()):
         responses = operation["responses"]
     response = _resolved(responses[str(reply.status)])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 from deltalake import DeltaTable
-from readers import READERS, Filter, assert_same_rows
+from readers import READERS, Filter, assert_read_by_all, assert_same_rows
 from server import eventually, keyed
 
 SQL = """
@@ -37,13 +37,6 @@ def commit_each(server, events):
 
 def is_flushed(server):
     return b'penstock_unflushed_bytes{table="events"} 0.0' in server.get("/metrics").body
-
-
-def assert_read_by_all(project, name, rows, where=None):
-    expected = pa.Table.from_pylist([row for row in rows if not where or where.keeps(row)])
-    assert_same_rows(project.sql(f"SELECT * FROM {name} WHERE {where or 'true'}"), expected, name)
-    for reader, read in READERS.items():
-        assert_same_rows(read(project.table(name), where), expected, f"{name} by {reader}")
 
 
 def assert_whole(project, events):

@@ -206,7 +206,9 @@ fn check_rough_seed(seed: u64) {
         let (sound, steps) =
             (world.project.host.clone(), Steps::failing(random.random_range(0..50), fault));
         world.project.host.storage = Arc::new(move |inner| steps.over(inner));
-        let _ = work(&open(&world)).and_then(|_| open(&world).run(&()));
+        let doomed = open(&world);
+        let _ = work(&doomed).and_then(|_| doomed.run(&()));
+        drop(doomed);
         world.project.host = sound;
 
         let engine = open(&world);
