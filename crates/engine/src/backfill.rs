@@ -1,13 +1,13 @@
 //! A backfill is a note in a view's ledger. Refreshes work it off, so it outlives any process, and
 //! what they commit makes the dependents stale.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 use penstock_ingest::Progress;
-use penstock_store::{Commit, Snapshot};
+use penstock_store::{Backfill, Commit, Snapshot};
 use penstock_timeline::{Range, RangeSet};
-use penstock_views::input_bytes;
+use penstock_views::{Schedule, input_bytes};
 
 use crate::state::Place;
 use crate::troubles::Job;
@@ -31,8 +31,18 @@ pub struct BackfillStep {
 
 /// What of `range` an unfinished backfill has done already.
 fn done_before(stored: &Snapshot, range: &RangeSet) -> RangeSet {
-    let backfill = stored.ledger.view.as_ref().map(|state| &state.backfill);
+    let backfill =
+        stored.ledger.view.as_ref().map(|state| &state.backfill).filter(|it| it.left.meets(range));
     backfill.map(|it| it.asked.subtract(&it.left).intersect(range)).unwrap_or_default()
+}
+
+/// Of the time that has rows.
+pub(crate) fn share_left(backfill: &Backfill, occupied: &RangeSet) -> f64 {
+    let within: RangeSet = occupied.subtract(&Range::NULL.into()).hull().into_iter().collect();
+    let length = |ranges: &RangeSet| {
+        ranges.intersect(&within).iter().map(|it| it.end.abs_diff(it.start) as f64).sum::<f64>()
+    };
+    length(&backfill.left) / length(&backfill.asked).max(1.0)
 }
 
 impl Engine {
@@ -110,24 +120,42 @@ impl Engine {
             };
             // What has failed is tried again.
             state.failures.forget(&asked, &RangeSet::default());
-            state.failed_rebuild = None;
+            (state.failed_rebuild, state.backfill.failure) = (None, None);
             *stored = stored.commit(commit)?;
             Ok(plan)
         })
     }
 
-    /// The bytes of input that the view's backfill has yet to read, or `None` once it has ended.
-    fn backfill_left(&self, view: &str) -> Result<Option<u64>> {
-        let (at, forecast) = (self.view_named(view)?, self.forecast(&self.state()?, |_| true));
-        let (view, left) = (&self.views[at], &forecast.schedule(at).backfill);
+    /// The share of the view's backfill that is left, and the bytes that all of it reads. `None`
+    /// once it can get no further.
+    fn backfill_left(&self, view: &str) -> Result<Option<(f64, u64)>> {
+        let at = self.view_named(view)?;
+        let (view, read) =
+            (&self.views[at], self.upstream(HashSet::from([self.views[at].name.clone()])));
         if let Some(error) = self.writer()?.troubles.error(&view.name, Job::Refresh) {
             bail!("the backfill fails for now, and the server keeps trying: {error}");
         }
-        Ok((!left.is_empty()).then(|| input_bytes(view, left, &forecast.standings)))
+        let forecast = self.forecast(&self.state()?, |name| read.contains(name));
+        let Schedule { backfill, state, occupied, .. } = forecast.schedule(at);
+        let bytes = input_bytes(view, &state.backfill.asked, &forecast.standings);
+        Ok((!backfill.is_empty()).then(|| (share_left(&state.backfill, occupied), bytes)))
     }
 
-    pub fn is_backfilling(&self, view: &str) -> Result<bool> {
-        Ok(self.has_backfill(self.view_named(view)?))
+    /// Why the view's backfill has not done all that was asked, where no failed interval says so.
+    pub fn backfill_shortfall(&self, view: &str) -> Result<Option<String>> {
+        let (at, writer) = (self.view_named(view)?, self.writer()?);
+        let failure = writer
+            .latest(Place::Derived(at))
+            .ledger
+            .view
+            .as_ref()
+            .and_then(|it| it.backfill.failure.clone());
+        let held = self
+            .has_backfill(at)
+            .then(|| "the backfill is held back, and goes on once its input is complete".into());
+        Ok(failure
+            .map(|why| format!("the backfill has left final intervals as they were: {why}"))
+            .or(held))
     }
 
     pub(crate) fn has_backfill(&self, at: usize) -> bool {
@@ -141,11 +169,12 @@ impl Engine {
 impl crate::Service {
     /// Waits until the server has worked off what it can of a view's backfill.
     pub fn await_backfill(&self, view: &str, progress: &dyn Progress) -> Result<()> {
-        let Some(mut before) = self.engine().backfill_left(view)? else { return Ok(()) };
-        progress.start(&format!("backfilling {view}"), before);
-        while let Some(left) = self.engine().backfill_left(view)? {
-            progress.advance(before.saturating_sub(left));
-            before = before.min(left);
+        let Some((_, total)) = self.engine().backfill_left(view)? else { return Ok(()) };
+        progress.start(&format!("backfilling {view}"), total);
+        let mut shown = 0;
+        while let Some((left, _)) = self.engine().backfill_left(view)? {
+            let done = shown.max(((1.0 - left) * total as f64) as u64);
+            progress.advance(done - std::mem::replace(&mut shown, done));
             std::thread::sleep(std::time::Duration::from_millis(50));
         }
         Ok(())

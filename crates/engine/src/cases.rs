@@ -45,7 +45,7 @@ impl Engine {
                 bail!("a row of the input is rejected: {note}");
             }
         }
-        let report = engine.refresh_all(&())?;
+        let report = engine.refresh_all(None, &())?;
         if let Some((name, why)) = report.failures().next() {
             let samples =
                 report.views.iter().filter(|it| it.name == name).flat_map(|it| &it.audits);

@@ -101,8 +101,8 @@ impl Engine {
         forecast: &Forecast,
     ) -> Option<&Name> {
         let needs = |(at, view): &(usize, &penstock_views::Materialized)| {
-            let Schedule { state, is_withdrawn, .. } = forecast.schedule(*at);
-            let done = state.current.subtract(&state.backfill.left);
+            let Schedule { state, settled, is_withdrawn, .. } = forecast.schedule(*at);
+            let done = state.current.union(settled).subtract(&state.backfill.left);
             let lacks =
                 |scan: &Scan| !view.affected(&scan.map, &before(floor)).subtract(&done).is_empty();
             // What the definition that is rolled back to needs is not known.
@@ -113,7 +113,10 @@ impl Engine {
                     .ledger
                     .consumed
                     .contains_key(&input.to_string());
-            did_read || view.scans.iter().filter(|scan| scan.input == *input).any(lacks)
+            let audits =
+                view.all_scans().skip(view.scans.len()).filter(|scan| scan.map.is_bounded());
+            did_read
+                || view.scans.iter().chain(audits).filter(|scan| scan.input == *input).any(lacks)
         };
         self.views.iter().enumerate().find(needs).map(|(_, view)| &view.name)
     }

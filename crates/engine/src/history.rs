@@ -228,7 +228,7 @@ impl Engine {
         let computed = done.published.union(&done.restated).union(failed);
         if done.late_events > 0 {
             custody.metrics.count_late(view, done.late_events);
-            tracing::warn!(relation = %view, events = done.late_events, "kept late events out of final intervals");
+            tracing::warn!(relation = %view, events = done.late_events, "left late events out of intervals that no longer change");
         }
         for finding in &done.failures.findings {
             custody.metrics.count_audit_failure(view, &finding.audit);

@@ -4,6 +4,7 @@ mod backfill;
 mod cases;
 mod evolve;
 mod expiry;
+mod graph;
 mod history;
 mod housekeeping;
 mod init;

@@ -38,6 +38,12 @@ impl LocalState {
         Ok(())
     }
 
+    pub fn has_log(&self, table_id: &str) -> bool {
+        self.logs().is_ok_and(|logs| {
+            self.disk.list(&logs.folder.join(table_id)).is_ok_and(|it| !it.is_empty())
+        })
+    }
+
     /// Whether the log of another lake's path holds records for the table with this id.
     pub fn has_log_elsewhere(&self, table_id: &str) -> bool {
         let inside = |folder: PathBuf| {

@@ -117,7 +117,10 @@ impl Engine {
                 ("audit_failures", "Refreshes in which an audit did not pass"),
                 &metrics.audit_failures,
             ),
-            (("late_events", "Events that `final_after` kept out of a view"), &metrics.late_events),
+            (
+                ("late_events", "Events that `final_after` or `rebuild_from` kept out of a view"),
+                &metrics.late_events,
+            ),
             (("queries", "Queries that have ended"), &metrics.queries),
         ];
         for ((name, help), family) in EVENTS.into_iter().zip(&metrics.events).chain(counters) {

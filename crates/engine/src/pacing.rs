@@ -2,10 +2,9 @@
 //! long load or refresh is overtaken by the next, which leaves that relation to it.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, RwLock};
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use penstock_project::Name;
 use penstock_store::threads::lock;
@@ -39,8 +38,6 @@ impl Traffic {
 /// Times are elapsed ones.
 #[derive(Default)]
 pub(crate) struct Pacing {
-    /// A `run` has the project to itself.
-    pub turn: RwLock<()>,
     pub traffic: Traffic,
     state: Mutex<State>,
 }
@@ -52,6 +49,8 @@ struct State {
     has_passed: bool,
     /// Since when each relation has been claimed.
     busy: HashMap<Name, Instant>,
+    /// A command gets these next.
+    awaited: Vec<Name>,
     /// Until when each table's files are left alone, and under `None` all restatements.
     rests: HashMap<Option<Name>, i64>,
 }
@@ -68,6 +67,11 @@ impl Pacing {
         is_due
     }
 
+    /// For a command's pass, which is overtaken like any other. It must be ended.
+    pub fn hold_passes(&self, now: i64) {
+        lock(&self.state).next_pass = now + OVERTAKEN_AFTER;
+    }
+
     pub fn end_pass(&self, now: i64) {
         let mut state = lock(&self.state);
         state.next_pass = state.next_pass.min(now + PASS_EVERY);
@@ -78,10 +82,30 @@ impl Pacing {
     }
 
     pub fn claim(&self, relation: &Name) -> Option<Claim<'_>> {
+        self.take(relation, false)
+    }
+
+    fn take(&self, relation: &Name, has_waited: bool) -> Option<Claim<'_>> {
         let mut state = lock(&self.state);
-        let Entry::Vacant(free) = state.busy.entry(relation.clone()) else { return None };
-        free.insert(Instant::now());
+        if state.busy.contains_key(relation) || !has_waited && state.awaited.contains(relation) {
+            return None;
+        }
+        state.busy.insert(relation.clone(), Instant::now());
         Some(Claim(self, relation.clone()))
+    }
+
+    /// Whoever has it gives it up soon once the engine winds down.
+    pub fn await_claim(&self, relation: &Name) -> Claim<'_> {
+        lock(&self.state).awaited.push(relation.clone());
+        let claim = loop {
+            match self.take(relation, true) {
+                Some(claim) => break claim,
+                None => std::thread::sleep(Duration::from_millis(5)),
+            }
+        };
+        let awaited = &mut lock(&self.state).awaited;
+        awaited.iter().position(|it| it == relation).map(|at| awaited.swap_remove(at));
+        claim
     }
 
     pub fn is_idle(&self) -> bool {

@@ -1,21 +1,22 @@
 //! One pass over the project: load new files, then refresh the views in dependency order. `run`
 //! makes one, and a server makes one after another.
 
-use std::sync::{Arc, PoisonError};
+mod view;
+
+use std::collections::HashSet;
 
 use anyhow::{Result, anyhow};
 use penstock_ingest::{LoadReport, Progress, Selection};
-use penstock_project::STATE_FOLDER;
-use penstock_store::Snapshot;
+use penstock_project::{Name, Table};
 use penstock_store::threads::lock;
-use penstock_timeline::{Instant, NULL_TIME, Range, RangeSet};
-use penstock_views::{Refresh, RefreshReport, Schedule, Standings};
+use penstock_timeline::{Instant, NULL_TIME, Range};
+use penstock_views::{Schedule, Standings};
 
 use crate::state::{Place, State};
-use crate::status::blocker;
 use crate::troubles::Job;
 use crate::writer::Writer;
-use crate::{AuditStatus, Engine, RunReport, Span, TableRun, ViewRun};
+use crate::{Engine, RunReport, TableRun};
+use view::Turn;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Pace {
@@ -31,6 +32,8 @@ struct Pass<'a> {
     pace: Pace,
     /// A server leaves backfills to a thread of their own, which yields to ingest.
     backfills: bool,
+    /// The relations that it works on, with all their inputs. `None` for the whole project.
+    scope: Option<HashSet<Name>>,
     progress: &'a dyn Progress,
 }
 
@@ -42,8 +45,8 @@ impl Engine {
 
     fn continuous_pass(&self, backfills: bool) -> Result<RunReport> {
         let writer = self.writer()?;
-        let _turn = writer.pacing.turn.read().unwrap_or_else(PoisonError::into_inner);
-        Pass { engine: self, writer, pace: Pace::Continuous, backfills, progress: &() }.run()
+        Pass { engine: self, writer, pace: Pace::Continuous, backfills, scope: None, progress: &() }
+            .run()
     }
 
     /// Works on backfills until they are done, or must rest. Each step does the fresh work first.
@@ -66,23 +69,31 @@ impl Engine {
         Ok(())
     }
 
-    pub(crate) fn refresh_all(&self, progress: &dyn Progress) -> Result<RunReport> {
-        let writer = self.writer()?;
-        let _turn = writer.pacing.turn.write().unwrap_or_else(PoisonError::into_inner);
-        Pass {
-            engine: self,
-            writer,
-            pace: Pace::Thorough,
-            backfills: self.serving.is_none(),
-            progress,
-        }
-        .run()
+    pub(crate) fn refresh_all(
+        &self,
+        scope: Option<HashSet<Name>>,
+        progress: &dyn Progress,
+    ) -> Result<RunReport> {
+        let (writer, backfills) = (self.writer()?, self.serving.is_none());
+        let pass = Pass { engine: self, writer, pace: Pace::Thorough, backfills, scope, progress };
+        writer.pacing.hold_passes(pass.elapsed());
+        let report = pass.run();
+        writer.pacing.end_pass(pass.elapsed());
+        report
     }
 }
 
 impl Pass<'_> {
     fn elapsed(&self) -> i64 {
         self.engine.session.lake.clock.elapsed()
+    }
+
+    fn covers(&self, name: &Name) -> bool {
+        self.scope.as_ref().is_none_or(|scope| scope.contains(name))
+    }
+
+    fn covers_table(&self, table: &Table) -> bool {
+        self.scope.is_none() || table.stored_names().iter().any(|name| self.covers(name))
     }
 
     fn run(&self) -> Result<RunReport> {
@@ -92,47 +103,76 @@ impl Pass<'_> {
         let tables = (0..began.tables.len()).map(|at| self.read_sources(at, &began));
         let mut report =
             RunReport { tables: tables.collect(), pause: began.pause, ..RunReport::default() };
-        let pin = || anyhow::Ok(State { now: began.now, ..engine.state()? });
-        let stuck = self.flush_before_closing(&pin()?);
-
-        let mut state = pin()?;
-        let unflushed: Vec<_> =
-            stuck.into_iter().map(|at| (at, state.tables[at].appended.tail_times())).collect();
-        // Views record the versions that they have read, so they read only what is committed.
-        for table in &mut state.tables {
-            (table.appended.tail, table.rejected.tail) = Default::default();
-        }
-        let is_read =
-            |at: usize| report.tables[at].load.is_ok() && state.read_through[at].is_some();
-        let mut standings = engine.table_standings(&state, |_| true, is_read);
-        for (at, times) in unflushed {
-            let name = engine.project.definitions.tables[at].name.clone();
-            standings.entry(name).and_modify(|it| it.blocked = it.blocked.union(&times));
-        }
+        let stuck = self.flush_before_closing(&State { now: began.now, ..engine.state()? });
+        let (mut state, mut standings) = self.pin(began.now, &report.tables, &stuck, 0)?;
 
         // What failed before the server started is tried once more.
         let retries_failed = pacing.is_first_pass() || is_thorough;
         let (restates, mut restating) =
             (is_thorough || !pacing.is_resting(None, self.elapsed()), 0);
-        for (at, stored) in state.derived.iter().take(engine.views.len()).enumerate() {
-            let started = self.elapsed();
-            let run = self.refresh_view(
+        for (at, view) in engine.views.iter().enumerate().filter(|(_, it)| self.covers(&it.name)) {
+            let claim = if is_thorough {
+                Some(pacing.await_claim(&view.name))
+            } else {
+                pacing.claim(&view.name)
+            };
+            let mut snapshot = state.derived[at].snapshot.clone();
+            if is_thorough {
+                let latest = self.writer.latest(Place::Derived(at));
+                // A server's pass has overtaken this one, with inputs that may be newer.
+                if latest.ledger.consumed != snapshot.ledger.consumed {
+                    (state, standings) = self.pin(began.now, &report.tables, &stuck, at)?;
+                }
+                snapshot = latest;
+            }
+            let (is_claimed, started) = (claim.is_some(), self.elapsed());
+            let turn = Turn {
+                pass: self,
                 at,
-                stored.snapshot.clone(),
-                &mut standings,
-                state.now,
+                inputs: &standings,
+                now: began.now,
+                is_claimed,
                 retries_failed,
                 restates,
-            );
-            restating += if run.restated.is_empty() || run.was_backfilled {
-                0
-            } else {
-                self.elapsed() - started
             };
+            let (run, standing) = turn.take(snapshot);
+            standings.insert(view.name.clone(), standing);
+            if !run.restated.is_empty() && !run.was_backfilled {
+                restating += self.elapsed() - started;
+            }
             report.views.push(run);
         }
         pacing.rest(None, restating, self.elapsed());
         Ok(report)
+    }
+
+    /// With the tables, and the first `views`, as inputs. The `stuck` tables cannot be flushed.
+    fn pin(
+        &self,
+        now: Instant,
+        loads: &[TableRun],
+        stuck: &[usize],
+        views: usize,
+    ) -> Result<(State, Standings)> {
+        let (engine, mut state) = (self.engine, State { now, ..self.engine.state()? });
+        let unflushed: Vec<_> =
+            stuck.iter().map(|&at| (at, state.tables[at].appended.tail_times())).collect();
+        // Views record the versions that they have read, so they read only what is committed.
+        for table in &mut state.tables {
+            (table.appended.tail, table.rejected.tail) = Default::default();
+        }
+        let is_read = |at: usize| loads[at].load.is_ok() && state.read_through[at].is_some();
+        let mut standings = engine.table_standings(&state, |_| true, is_read);
+        for (at, times) in unflushed {
+            let name = engine.project.definitions.tables[at].name.clone();
+            standings.entry(name).and_modify(|it| it.blocked = it.blocked.union(&times));
+        }
+        for (view, stored) in engine.views[..views].iter().zip(&state.derived) {
+            let standing = Schedule::new(view, &stored.snapshot, &standings, now)
+                .standing(&stored.snapshot, false);
+            standings.insert(view.name.clone(), standing);
+        }
+        Ok((state, standings))
     }
 
     fn read_sources(&self, at: usize, state: &State) -> TableRun {
@@ -140,6 +180,9 @@ impl Pass<'_> {
             (&self.engine.project.definitions.tables[at], self.writer);
         let (mut unmatched, started) = (None, self.elapsed());
         let mut read = || {
+            if !self.covers_table(table) {
+                return Ok(LoadReport::default());
+            }
             let claim = pacing.claim(&table.name);
             if self.pace == Pace::Continuous {
                 if troubles.is_backing_off(&table.name, Job::Load) {
@@ -197,115 +240,5 @@ impl Pass<'_> {
                 || self.engine.flush(at).is_err()
         });
         waiting
-    }
-
-    /// Refreshes what is due, and adds the view to `standings`.
-    fn refresh_view(
-        &self,
-        at: usize,
-        mut snapshot: Arc<Snapshot>,
-        standings: &mut Standings,
-        now: Instant,
-        retries_failed: bool,
-        restates: bool,
-    ) -> ViewRun {
-        let (engine, troubles, view) = (self.engine, &self.writer.troubles, &self.engine.views[at]);
-        let retries_failed = retries_failed || troubles.error(&view.name, Job::Refresh).is_some();
-        let plan = |snapshot: &Snapshot| {
-            let mut schedule = Schedule::new(view, snapshot, standings, now);
-            schedule.due = schedule.due.subtract(if retries_failed {
-                &schedule.refused
-            } else {
-                &schedule.resting
-            });
-            if !restates {
-                schedule.due = schedule.due.subtract(&schedule.state.published);
-            }
-            if !self.backfills {
-                schedule.backfill = RangeSet::default();
-            }
-            schedule
-        };
-        let (mut schedule, started) = (plan(&snapshot), engine.stopwatch());
-        let (was_due_rebuild, held_by) = (schedule.is_rebuild, blocker(view, &schedule, standings));
-        let restores = was_due_rebuild && view.own_previous(&snapshot).is_some();
-        let is_continuous = self.pace == Pace::Continuous;
-        let may_work = !is_continuous || !troubles.is_backing_off(&view.name, Job::Refresh);
-        let (mut done, backfill) = (RefreshReport::default(), schedule.backfill.clone());
-        if let Some(_claim) = self
-            .writer
-            .pacing
-            .claim(&view.name)
-            .filter(|_| (restores || schedule.has_work()) && may_work)
-        {
-            let attempt = |current: &mut Arc<Snapshot>| {
-                // A later pass has refreshed it meanwhile, from inputs that may be newer than these.
-                if is_continuous && current.ledger.consumed != snapshot.ledger.consumed {
-                    return Ok(());
-                }
-                if let Some(previous) =
-                    view.own_previous(current).filter(|_| plan(current).is_rebuild)
-                {
-                    *current = current.commit(current.restore(previous)?)?;
-                    engine.note_rollback(&view.name, started.clone(), current.rows());
-                }
-                schedule = plan(current);
-                let (root, session) =
-                    (&engine.project.root, &engine.session.until(&engine.winding_down));
-                let evidence = root.join(STATE_FOLDER).join("failed").join(view.name.to_string());
-                let refresh = Refresh {
-                    session,
-                    view,
-                    inputs: standings,
-                    progress: self.progress,
-                    folders: (root, &evidence),
-                    commits_once: is_continuous,
-                };
-                let refreshed = schedule.has_work().then(|| refresh.run(current, &mut schedule));
-                snapshot = current.clone();
-                done = refreshed.transpose()?.unwrap_or_default();
-                // Late events could set off a failing rebuild again and again, so like a lack of
-                // memory it needs a pause.
-                let passing = done
-                    .failures
-                    .summary()
-                    .filter(|_| schedule.is_rebuild && is_continuous || done.lacked_memory);
-                passing.map_or(Ok(()), |error| Err(anyhow!("{error}")))
-            };
-            let outcome = troubles
-                .attempt(&view.name, Job::Refresh, || engine.change(Place::Derived(at), attempt));
-            if let Some(error) = outcome.err().filter(|_| done.failures.failed.is_empty()) {
-                done.failures.error = Some(format!("{error:#}"));
-            }
-            engine.note_refresh(&view.name, started, &done);
-        }
-        let open = engine.open_intervals(at, &schedule, standings);
-        standings.insert(view.name.clone(), schedule.standing(&snapshot, false));
-        // What an audit refuses is not computed again, but it still fails the run.
-        let refusals = schedule.state.failures.findings.iter().filter(|it| it.blocks);
-        let warnings =
-            done.failures.findings.iter().filter(|it| !it.blocks && !schedule.is_rebuild);
-        ViewRun {
-            name: view.name.to_string(),
-            was_rebuilt: was_due_rebuild && !restores && !schedule.is_rebuild,
-            was_restored: restores && !schedule.is_rebuild,
-            was_backfilled: schedule.backfill != backfill,
-            awaits_rebuild: schedule.is_rebuild,
-            is_rolled_back: schedule.is_withdrawn,
-            is_whole: view.is_whole(),
-            rows: done.rows,
-            published: Span::all(&done.published),
-            restated: Span::all(&done.restated),
-            failed: Span::all(&done.failures.failed.subtract(&done.failures.blocked_by_audits())),
-            audits: refusals
-                .filter(|_| !schedule.is_withdrawn)
-                .chain(warnings)
-                .map(AuditStatus::of)
-                .collect(),
-            late_events: done.late_events,
-            error: done.failures.error,
-            held_by,
-            open,
-        }
     }
 }

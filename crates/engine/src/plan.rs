@@ -46,6 +46,10 @@ pub struct ViewPlan {
     /// How the definition has changed, as a unified diff.
     pub diff: Option<String>,
     pub kept_before: Option<Time>,
+    /// A `rebuild_from` had kept the intervals before this, and the rebuild computes some of them.
+    pub replaces_kept_before: Option<Time>,
+    /// Part of what is due is a backfill.
+    pub has_backfill: bool,
     /// The views that a change of its definition reaches.
     pub downstream: Vec<String>,
     pub time: Option<String>,
@@ -134,7 +138,7 @@ impl Engine {
                 {
                     ViewAction::Refresh
                 }
-                Some(_) if !schedule.unaudited.is_empty() => ViewAction::Audit,
+                Some(_) if !schedule.unaudited().is_empty() => ViewAction::Audit,
                 Some(_) => ViewAction::None,
             };
             let changes_rows =
@@ -162,9 +166,13 @@ impl Engine {
                 input_bytes: input_bytes(view, &due, &standings),
                 stored_rows: snapshot.rows(),
                 diff,
+                replaces_kept_before: earlier
+                    .and_then(|it| it.kept.subtract(&schedule.state.kept).hull())
+                    .map(|it| Time(it.end)),
+                has_backfill: !schedule.backfill.is_empty(),
                 kept_before: schedule.state.kept.hull().map(|it| Time(it.end)),
                 downstream: if schedule.is_rebuild {
-                    self.downstream(&view.name)
+                    self.downstream(&view.name).iter().map(Name::to_string).collect()
                 } else {
                     Vec::new()
                 },
@@ -179,15 +187,6 @@ impl Engine {
             expiring.extend(expiry.map(|expiry| (name.to_string(), expiry)));
         }
         Ok(Plan { tables, views, expiring, undefined: self.undefined()? })
-    }
-
-    /// The materialized views that read `name`, directly or not.
-    fn downstream(&self, name: &Name) -> Vec<String> {
-        let mut reached = HashSet::from([name]);
-        let readers = self.views.iter().filter(|view| {
-            view.scans.iter().any(|it| reached.contains(&it.input)) && reached.insert(&view.name)
-        });
-        readers.map(|view| view.name.to_string()).collect()
     }
 }
 

@@ -1,9 +1,11 @@
 //! What a view's changed definition may do to its published rows, and the way back.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use penstock_project::{Diagnostic, Name};
 use penstock_store::{Commit, Previous, Snapshot, ViewState, type_name};
-use penstock_timeline::{Bucket, Instant, RangeSet};
+use penstock_timeline::{Bucket, Instant, RangeSet, is_finite};
 use penstock_views::{Materialized, can_carry};
 
 use crate::evolve::refusal;
@@ -31,7 +33,8 @@ impl Engine {
     pub(crate) fn check_view(&self, at: usize, state: &State) -> Result<(), Diagnostic> {
         let (view, snapshot) = (&self.views[at], &*state.derived[at].snapshot);
         let Some(stored) = &snapshot.ledger.view else {
-            let is_free = snapshot.files.is_empty().then_some(());
+            let is_free =
+                (snapshot.files.is_empty() && !self.local.has_log(&snapshot.id)).then_some(());
             return is_free.ok_or_else(|| {
                 refusal(&view.site, &view.name, "the lake holds a table of this name", None)
             });
@@ -53,46 +56,68 @@ impl Engine {
                 None => "undo the change, and give the new query a name of its own".into(),
             }))
         };
-        refuse(self.frozen(view, snapshot, state), "frozen intervals, whose input has expired")?;
-        match view.rebuild_from {
-            _ if previous.is_some() => Ok(()),
-            Some(from) => {
-                check_kept(view, snapshot, stored, from, state.now).map_err(|(why, help)| {
-                    view.site
-                        .error(format!(
-                            "`{}` cannot keep its intervals before `rebuild_from`: {why}",
-                            view.name
-                        ))
-                        .help(help)
-                })
-            }
-            None => refuse(
+        let frozen = self.frozen(view, snapshot, state);
+        let horizon =
+            frozen.hull().map(|it| it.end).filter(|end| is_finite(*end) && *end > state.now);
+        if let Some(end) = horizon.filter(|_| previous.is_none() && !snapshot.files.is_empty()) {
+            let message = format!(
+                "`{}` cannot be rebuilt for this definition: up to {} it would need input that has expired",
+                view.name,
+                self.zone().format(end)
+            );
+            return Err(view.site.error(message).help("lengthen the input's `retention`, and make this change with a `rebuild_from` once it holds enough"));
+        }
+        refuse(frozen, "frozen intervals, whose input has expired")?;
+        if previous.is_some() {
+            return Ok(());
+        }
+        // A `rebuild_from` that is left from an earlier change says nothing about this one.
+        if view.rebuild_from.is_none() || view.rebuild_from == stored.rebuild_from {
+            refuse(
                 view.final_at(state.now).intersect(&stored.published),
                 "intervals that `final_after` has made final",
-            ),
+            )?;
         }
+        let kept =
+            view.rebuild_from.map(|from| check_kept(view, snapshot, stored, from, state.now));
+        kept.unwrap_or(Ok(())).map_err(|(why, help)| {
+            view.site
+                .error(format!(
+                    "`{}` cannot keep its intervals before `rebuild_from`: {why}",
+                    view.name
+                ))
+                .help(help)
+        })
     }
 
     /// The ledger knows what was frozen at its last commit; more may have expired since.
     fn frozen(&self, view: &Materialized, snapshot: &Snapshot, state: &State) -> RangeSet {
-        let inputs = self
+        let expired: HashMap<String, RangeSet> = self
             .relations(state)
-            .filter(|(name, ..)| snapshot.ledger.consumed.contains_key(&name.to_string()));
-        let expired =
-            inputs.map(|(name, _, input)| match view.scans.iter().find(|it| it.input == name) {
-                Some(scan) if scan.map.earliest.is_some() => {
-                    view.affected(&scan.map, &input.snapshot.expired())
-                }
-                _ => input.snapshot.expired(),
-            });
-        let known = snapshot.ledger.view.as_ref().map(|it| it.frozen.clone()).unwrap_or_default();
-        let now = view.frozen(|input| {
-            self.relations(state)
-                .find(|(name, ..)| name == input)
-                .map(|it| it.2.snapshot.expired())
-                .unwrap_or_default()
-        });
-        expired.fold(known.union(&now), |all, more| all.union(&more))
+            .map(|(name, _, it)| (name.to_string(), it.snapshot.expired()))
+            .collect();
+        let of = |input: &String| expired.get(input).cloned().unwrap_or_default();
+        let Some(stored) = &snapshot.ledger.view else { return RangeSet::default() };
+        // What is no longer defined may be dropped, so rows that came from it count as frozen.
+        let former = stored
+            .former_inputs
+            .iter()
+            .map(|it| expired.get(it).map_or(stored.kept.clone(), |it| it.intersect(&stored.kept)));
+        let is_unmapped = |input: &&String| {
+            !view
+                .scans
+                .iter()
+                .any(|it| it.input.to_string() == **input && it.map.earliest.is_some())
+        };
+        let all = snapshot
+            .ledger
+            .consumed
+            .keys()
+            .filter(is_unmapped)
+            .map(of)
+            .chain(former)
+            .chain([view.frozen(|it| of(&it.to_string()))]);
+        all.fold(stored.frozen.clone(), |all, more| all.union(&more))
     }
 
     /// Puts back the rows of the view's previous definition. While the project still has the

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use penstock_ingest::LoadReport;
+use penstock_timeline::RangeSet;
 
 use crate::evolve::TableChange;
 use crate::{AuditStatus, Chore, Open, Span};
@@ -44,6 +45,8 @@ pub struct ViewRun {
     /// Those that block, and those that have just warned.
     pub audits: Vec<AuditStatus>,
     pub late_events: u64,
+    /// Where it has rows or input, had them, or may have.
+    pub extent: RangeSet,
     /// The input whose failure holds some intervals back.
     pub held_by: Option<String>,
     pub open: Option<Open>,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use penstock_ingest::{Input, LoadReport, Progress, ReplayReport, Selection};
-use penstock_project::OnChange;
+use penstock_project::{Name, OnChange};
 use penstock_timeline::Range;
 
 use crate::pass::Pace;
@@ -22,9 +22,19 @@ impl Engine {
     /// dependents.
     pub fn run(&self, progress: &dyn Progress) -> Result<RunReport> {
         let changes = self.check_definitions(&self.state()?)?;
-        let mut report = self.refresh_all(progress)?.with_changes(changes);
+        let mut report = self.refresh_all(None, progress)?.with_changes(changes);
         report.chores = self.keep_house(Pace::Thorough)?;
         Ok(report)
+    }
+
+    /// As much of a `run` as a change in one table or view calls for: its dependents, and what
+    /// they read.
+    pub fn catch_up(&self, relation: &str, progress: &dyn Progress) -> Result<RunReport> {
+        let name = Name::parse(relation);
+        self.check_definitions(&self.state()?)?;
+        let scope = self.upstream(self.downstream(&name).into_iter().chain([name]).collect());
+        let report = self.refresh_all(Some(scope), progress)?;
+        self.write_history().map(|()| report)
     }
 
     /// Loads `sources` into one table, all or nothing. Views catch up at the next `run`.

@@ -122,27 +122,34 @@ impl Service {
         Ok(status)
     }
 
-    /// `run`, on the definitions that are on disk now. `first` comes before its pass.
+    /// `run`, on the definitions that are on disk now. `first` comes before its pass, which a later
+    /// edit cuts short.
     pub fn run(
         &self,
         first: impl FnOnce(&Engine) -> Result<()>,
         progress: &dyn Progress,
     ) -> Result<RunReport> {
-        let mut running = lock(&self.running);
-        let (changes, engine) = (self.reload(&mut running, progress)?, self.engine());
-        first(&engine)?;
+        let (changes, engine) = self.apply(first, progress)?;
         Ok(engine.run(progress)?.with_changes(changes))
     }
 
     /// A command that writes, on the definitions that are on disk now.
-    pub fn apply_edits<T>(
+    pub fn apply_edits(
         &self,
-        command: impl FnOnce(&Engine) -> Result<T>,
+        command: impl FnOnce(&Engine) -> Result<()>,
         progress: &dyn Progress,
-    ) -> Result<T> {
+    ) -> Result<()> {
+        self.apply(command, progress).map(drop)
+    }
+
+    fn apply(
+        &self,
+        command: impl FnOnce(&Engine) -> Result<()>,
+        progress: &dyn Progress,
+    ) -> Result<(Vec<TableChange>, Arc<Engine>)> {
         let mut running = lock(&self.running);
-        self.reload(&mut running, progress)?;
-        command(&self.engine())
+        let (changes, engine) = (self.reload(&mut running, Some(progress))?, self.engine());
+        command(&engine).map(|()| (changes, engine))
     }
 
     /// A command that writes, on the definitions that are running.
@@ -162,20 +169,20 @@ impl Service {
             if std::mem::replace(&mut seen, sources.clone()) == sources && sources != tried {
                 tried = sources;
                 service
-                    .reload(&mut lock(&service.running), &())
+                    .reload(&mut lock(&service.running), None)
                     .context("the last good definitions keep running")?;
             }
             Ok(())
         })
     }
 
-    /// Says what it changed in each table.
+    /// Says what it changed in each table. A `command` gets the first pass.
     fn reload(
         &self,
         running: &mut Option<Running>,
-        progress: &dyn Progress,
+        command: Option<&dyn Progress>,
     ) -> Result<Vec<TableChange>> {
-        let outcome = self.replace_engine(running, progress);
+        let outcome = self.replace_engine(running, command);
         *lock(&self.broken_edit) = outcome.as_ref().err().map(|error| format!("{error:#}"));
         outcome
     }
@@ -183,7 +190,7 @@ impl Service {
     fn replace_engine(
         &self,
         running: &mut Option<Running>,
-        progress: &dyn Progress,
+        command: Option<&dyn Progress>,
     ) -> Result<Vec<TableChange>> {
         let sources = running.as_ref().context("the server is stopping")?.sources.clone();
         let old = self.engine();
@@ -203,7 +210,8 @@ impl Service {
             let _no_housekeeping = lock(&writer.next_vacuum);
             let state = trial.state()?;
             changes = trial.check_definitions(&state)?;
-            *lock(&writer.custody.rewritten) = trial.rewrite_ahead(&state, progress)?;
+            *lock(&writer.custody.rewritten) =
+                trial.rewrite_ahead(&state, command.unwrap_or(&()))?;
             old.winding_down.cancel();
         }
         drop(trial);
@@ -227,6 +235,9 @@ impl Service {
             },
         };
         let sources = engine.project.sources.clone();
+        if command.is_some() {
+            engine.writer()?.pacing.hold_passes(self.host.clock.elapsed());
+        }
         self.engine.send_replace(engine.into());
         *running = Some(self.start_jobs(sources)?);
         outcome.inspect(|_| tracing::info!("applied the changed definitions"))

@@ -140,12 +140,7 @@ impl Engine {
         }
         let plan = session.plan(&catalog, syntax, &site)?;
         let scanned = tables_scanned(&plan);
-        let mut needed: HashSet<&Name> = scanned.iter().map(|(name, _)| name).collect();
-        for view in self.views.iter().rev() {
-            if needed.contains(&view.name) {
-                needed.extend(view.all_scans().map(|scan| &scan.input));
-            }
-        }
+        let needed = self.upstream(scanned.iter().map(|(name, _)| name.clone()).collect());
         let is_needed = |name: &Name| needed.contains(name);
         let optimized = if scanned.iter().any(|(_, is_live)| *is_live) {
             let views =
@@ -239,6 +234,13 @@ impl Engine {
         Ok(catalog)
     }
 
+    fn has_live(&self, view: &Name, forecast: &Forecast) -> bool {
+        let read = self.upstream(HashSet::from([view.clone()]));
+        !self.views.iter().any(|it| {
+            read.contains(&it.name) && (it.is_script() || forecast.standings[&it.name].is_withdrawn)
+        })
+    }
+
     /// What the `scanned` relations leave out, and through when they are all complete.
     fn completeness(
         &self,
@@ -264,8 +266,11 @@ impl Engine {
                     let status = self.view_status(at, pinned, forecast);
                     through = through.min(forecast.schedule(at).published_through());
                     caveats.extend(status.held_back_by.map(behind));
-                    caveats
-                        .extend(status.open.map(|open| Caveat::Open { view: status.name, open }));
+                    caveats.extend(status.open.map(|open| Caveat::Open {
+                        view: status.name,
+                        open,
+                        has_live: self.has_live(&name, forecast),
+                    }));
                 }
                 Place::Table { .. } if pinned.snapshot.version.is_none() => {
                     caveats.push(behind("not created yet".into()))

@@ -130,6 +130,11 @@ impl Engine {
             state.pause.iter().cloned().chain(self.flush_troubles()).collect();
         notes.extend(self.writer.iter().flat_map(|it| it.troubles.describe(Job::Housekeeping)));
         for (name, place, stored) in self.relations(&state) {
+            let failure =
+                stored.snapshot.ledger.view.as_ref().and_then(|it| it.backfill.failure.as_ref());
+            notes.extend(failure.map(|why| {
+                format!("the last backfill of {name} has left final intervals as they were: {why}")
+            }));
             if self.local.has_log_elsewhere(&stored.snapshot.id) {
                 notes.push(format!("{name} has unflushed events under another `lake` path; if the lake was moved, move it back for one `penstock run`"));
             }
@@ -197,7 +202,12 @@ impl Engine {
             Some(why) if schedule.is_rebuild => {
                 Some(format!("its new definition is not applied: {why}"))
             }
-            _ if schedule.is_rebuild => Some("its definition has changed".into()),
+            _ if schedule.is_rebuild => {
+                Some(match blocker(view, schedule, standings).filter(|_| schedule.due.is_empty()) {
+                    Some(input) => format!("its new definition is held back by {input}"),
+                    None => "its definition has changed".into(),
+                })
+            }
             Some(why) if schedule.resting.meets(&state.published) => {
                 Some(format!("stale, as its restatement failed: {why}"))
             }
@@ -214,7 +224,8 @@ impl Engine {
         let end_of = |ranges: &RangeSet| ranges.hull().and_then(|it| finite(it.end));
         let is_undoable = snapshot.ledger.previous.as_ref().is_some_and(|it| !it.is_newer);
         RelationStatus {
-            complete_through: finite(schedule.published_through()),
+            complete_through: finite(schedule.published_through())
+                .filter(|_| !schedule.is_withdrawn),
             frozen_before: end_of(&state.frozen),
             kept_before: end_of(&state.kept),
             final_before: end_of(&schedule.is_final),

@@ -6,10 +6,8 @@ use std::sync::{Arc, Mutex};
 use penstock_project::Name;
 use penstock_query::Stop;
 use penstock_store::threads::lock;
-use penstock_timeline::{Clock, MILLISECOND, SECOND};
+use penstock_timeline::{Clock, MILLISECOND, MINUTE, SECOND};
 
-const FIRST_DELAY: i64 = 250 * MILLISECOND;
-const LONGEST_DELAY: i64 = 30 * SECOND;
 /// A job that keeps failing gets at most one part in this many of the time.
 const DUTY: i64 = 4;
 
@@ -18,6 +16,8 @@ pub(crate) enum Job {
     Flush,
     Load,
     Refresh,
+    /// Running a script again on the intervals that it has failed for.
+    Script,
     Housekeeping,
 }
 
@@ -27,7 +27,16 @@ impl Job {
             Job::Flush => "flush",
             Job::Load => "load",
             Job::Refresh => "refresh",
+            Job::Script => "script",
             Job::Housekeeping => "housekeeping",
+        }
+    }
+
+    /// The first and the longest. A script may be costly, or act on the world.
+    fn delays(self) -> (i64, i64) {
+        match self {
+            Job::Script => (5 * SECOND, 30 * MINUTE),
+            _ => (250 * MILLISECOND, 30 * SECOND),
         }
     }
 }
@@ -71,7 +80,8 @@ impl Troubles {
             (Err(_), _) if self.winding_down.is_cancelled() => {}
             (Ok(_), Some(_)) => tracing::info!(%relation, job = job.name(), "works again"),
             (Err(error), earlier) => {
-                let delay = earlier.map_or(FIRST_DELAY, |it| LONGEST_DELAY.min(2 * it.delay));
+                let (first, longest) = job.delays();
+                let delay = earlier.map_or(first, |it| longest.min(2 * it.delay));
                 let (error, pause) = (format!("{error:#}"), delay.max(DUTY * (now - started)));
                 tracing::error!(%relation, job = job.name(), error, retry_in_ms = pause / MILLISECOND, "failed");
                 failing.insert(key, Trouble { error, delay, retry_at: now + pause });

@@ -31,13 +31,13 @@ impl Loader<'_> {
             stored.rejected = stored.rejected.commit(commit)?;
         }
         let mut commit = begin(&stored.appended);
-        Written { files: commit.add, touched: commit.changed } = match &stored.folded {
-            Some(folded) => {
-                commit.ledger.last_load += 1;
-                keyed::upsert(self, stored, folded, &sealed.rows, commit.ledger.last_load)?
+        match &stored.folded {
+            Some(folded) => keyed::upsert(self, stored, folded, &sealed.rows, &mut commit)?,
+            None => {
+                Written { files: commit.add, touched: commit.changed } =
+                    self.write(&stored.appended, &sealed.rows)?
             }
-            None => self.write(&stored.appended, &sealed.rows)?,
-        };
+        }
         let latest = |chunk: &Arc<Chunk>| {
             instants(&chunk.batch[hidden::INGESTED_AT], Zone::UTC).iter().copied().max()
         };

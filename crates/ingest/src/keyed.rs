@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use arrow::array::{Int64Array, RecordBatch};
 use penstock_project::{OnChange, hidden};
-use penstock_store::{Chunk, LoadedFile, Snapshot, TableWriter, Written, with_schema};
+use penstock_store::{Chunk, Commit, LoadedFile, Snapshot, TableWriter, with_schema};
 
 pub(crate) use fold::fold;
 
@@ -85,8 +85,8 @@ pub(crate) fn load(
             table = loader.table.name,
         );
     }
-    let written = differences.finish(loader.threads)?;
-    (commit.add, commit.changed, report.keyed) = (written.files, written.touched, Some(counts));
+    comparison.add_to(&mut commit, differences, &counts)?;
+    report.keyed = Some(counts);
     let superseded = last.files.iter().filter(|_| is_whole).flat_map(LoadedFile::loads);
     rejects::pair_with(
         &mut commit,
@@ -99,14 +99,14 @@ pub(crate) fn load(
     Ok(report)
 }
 
-/// The changes that a tail's rows make.
+/// Puts the changes that a tail's rows make in `commit`.
 pub(crate) fn upsert(
     loader: &Loader,
     stored: &Stored,
     folded: &Snapshot,
     chunks: &[Arc<Chunk>],
-    load: i64,
-) -> Result<Written> {
+    commit: &mut Commit,
+) -> Result<()> {
     let (changes, schema) = (&stored.appended, &stored.appended.spec.schema);
     let (rows, mut order) = (TableWriter::new(changes, &changes.spec), 0..);
     for chunk in chunks {
@@ -116,8 +116,11 @@ pub(crate) fn upsert(
         rows.push(0, RecordBatch::try_new(schema.clone(), columns)?)?;
     }
     let maker = &RowMaker::new(loader.table, loader.rules, changes, &stored.rejected);
-    let comparison = diff::Comparison { loader, maker, load, is_whole: false };
-    Ok(comparison.of(rows, changes, folded)?.0.finish(loader.threads)?)
+    commit.ledger.last_load += 1;
+    let comparison =
+        diff::Comparison { loader, maker, load: commit.ledger.last_load, is_whole: false };
+    let (differences, counts) = comparison.of(rows, changes, folded)?;
+    comparison.add_to(commit, differences, &counts)
 }
 
 /// Whether `inputs` hold just what the last load did. Only the last counts: a file that goes

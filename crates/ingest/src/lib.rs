@@ -47,6 +47,9 @@ pub trait RowRules: Send + Sync {
         columns: &[ArrayRef],
         absent: &[Option<BooleanBuffer>],
     ) -> Result<(Vec<ArrayRef>, Failures)>;
+
+    /// Whether a column's DEFAULT or generated value would be another one a second time.
+    fn is_volatile(&self, column: usize) -> bool;
 }
 
 pub type Failures = std::collections::BTreeMap<usize, String>;
@@ -63,6 +66,8 @@ pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>>>;
 pub trait Progress: Sync {
     fn start(&self, _label: &str, _total: u64) {}
     fn advance(&self, _amount: u64) {}
+    /// Whole lines, about a step that is done or about to begin.
+    fn say(&self, _lines: &str) {}
 }
 
 /// Reports to nobody.
@@ -144,6 +149,7 @@ pub struct KeyedChanges {
     pub inserted: u64,
     pub updated: u64,
     pub deleted: u64,
+    pub unchanged: u64,
 }
 
 impl Loader<'_> {

@@ -101,8 +101,11 @@ impl<'a> Migration<'a> {
             let name = field.name();
             match origin.map(Field::data_type) {
                 Some(before) if let Err(why) = widens(before, field.data_type()) => {
-                    let help =
-                        "keep this column, and add one of the new type: GENERATED ALWAYS AS (…)";
+                    let help = &format!(
+                        "keep this column, and add another: {kind} GENERATED ALWAYS AS (TRY_CAST({} AS {kind}))",
+                        column.member.sql_name(),
+                        kind = column.member.kind
+                    );
                     return misfit(
                         &column.site,
                         format!("`{name}` is stored as {}, and {why}", type_name(before)),

@@ -10,7 +10,7 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, not};
 use arrow::datatypes::Int64Type;
 use penstock_project::hidden;
-use penstock_store::{TableWriter, instants, ranges_of};
+use penstock_store::{TableWriter, Written, instants, ranges_of};
 use penstock_timeline::RangeSet;
 
 use crate::rows::RowMaker;
@@ -74,6 +74,7 @@ impl Loader<'_> {
                     load: &text[hidden::LOAD],
                     arrived_at: &text["rejected_at"],
                     rejected_at: &text["rejected_at"],
+                    earlier: None,
                 };
                 let is_outdated = |rows: &RecordBatch| {
                     upserts.as_ref().map_or(Ok(Vec::new()), |it| it.outdated(rows))
@@ -98,14 +99,13 @@ impl Loader<'_> {
             return Ok(report);
         }
         let mut commit = table.begin("REPLAY");
-        let written = match upserts {
-            Some(upserts) => {
-                commit.ledger.last_load += 1;
-                upserts.write(self, stored, commit.ledger.last_load)?
+        match upserts {
+            Some(upserts) => upserts.write(self, stored, &mut commit)?,
+            None => {
+                Written { files: commit.add, touched: commit.changed } =
+                    rows.finish(self.threads)?
             }
-            None => rows.finish(self.threads)?,
-        };
-        (commit.add, commit.changed) = (written.files, written.touched);
+        }
         commit.ledger.arrived_through = commit.ledger.arrived_through.max(Some(maker.now));
         rejects::pair(&mut commit, table, left.finish(self.threads)?.files, removed);
         stored.appended = table.commit(commit)?;
@@ -159,6 +159,7 @@ impl Loader<'_> {
                     line: &no_line,
                     load: &old[hidden::LOAD],
                     arrived_at,
+                    earlier: Some(&old),
                     rejected_at: &maker
                         .now(old.schema().field_with_name(hidden::INGESTED_AT)?, old.num_rows()),
                 };

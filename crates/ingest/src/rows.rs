@@ -20,7 +20,7 @@ pub(crate) const DELETE: &str = "delete";
 
 pub(crate) struct RowMaker<'a> {
     pub table: &'a Table,
-    rules: &'a dyn RowRules,
+    pub rules: &'a dyn RowRules,
     pub floor: Option<Instant>,
     schema: SchemaRef,
     pub rejected_schema: SchemaRef,

@@ -63,5 +63,9 @@ fn describe(difference: &Difference, zone: Zone) -> String {
         "{} missing (-), {} not expected (+), {} as expected",
         counts[0], counts[1], counts[2]
     );
-    format!("{summary}\n{}{}", grid.take_text(), show::caveats(caveats, zone))
+    format!(
+        "{summary}\n{}{}",
+        grid.take_text().replacen("\n-", "\n ", 1),
+        show::caveats(caveats, zone)
+    )
 }

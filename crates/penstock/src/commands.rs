@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Error, Result, ensure};
-use penstock_engine::{Engine, LoadSource, Progress, Service, parse_time};
-use penstock_project::OnChange;
+use penstock_engine::{Engine, LoadSource, Progress, RunReport, Service, parse_time};
+use penstock_project::{Name, OnChange};
 use penstock_timeline::{END, NULL_TIME, Range, Zone};
 use serde::{Deserialize, Serialize};
 
@@ -71,61 +71,89 @@ impl Executor<'_> {
         }
     }
 
-    /// A `run` of the definitions on disk, after `first`. What that says is not lost if the run fails.
-    fn run(
+    /// On the definitions on disk.
+    fn apply_edits(
         &self,
-        first: impl FnOnce(&Engine) -> Result<String>,
+        command: impl FnOnce(&Engine) -> Result<()>,
         progress: &dyn Progress,
-    ) -> Outcome {
-        let (started, mut said) = (Instant::now(), String::new());
-        let first = |engine: &Engine| first(engine).map(|text| said = text);
-        let report = match self {
-            Executor::Own(engine) => first(engine).and_then(|()| engine.run(progress)),
-            Executor::Server(service) => service.run(first, progress),
-        };
-        let (ending, has_failed) = match report {
-            Ok(it) => {
-                (show::run(&it, self.engine().zone(), started.elapsed()), it.failures().count() > 0)
-            }
-            Err(error) => (show::error(&error), true),
-        };
-        Outcome { stderr: said + &ending, has_failed, ..Outcome::default() }
+    ) -> Result<()> {
+        match self {
+            Executor::Own(engine) => command(engine),
+            Executor::Server(service) => service.apply_edits(command, progress),
+        }
     }
 
-    /// The same, after something that has been done already.
-    fn run_after(&self, said: String, progress: &dyn Progress) -> Outcome {
-        let outcome = self.run(|_| Ok(String::new()), progress);
-        Outcome { stderr: said + &outcome.stderr, ..outcome }
+    fn run(
+        &self,
+        trusts_clock: bool,
+        drops: &[String],
+        progress: &dyn Progress,
+    ) -> Result<RunReport> {
+        let first = |engine: &Engine| {
+            trusts_clock.then(|| engine.trust_clock());
+            (!drops.is_empty()).then(|| engine.drop_undefined(drops)).transpose()?;
+            drops.iter().for_each(|name| progress.say(&show::text([format!("{name}: dropped")])));
+            Ok(())
+        };
+        match self {
+            Executor::Own(engine) => first(engine).and_then(|()| engine.run(progress)),
+            Executor::Server(service) => service.run(first, progress),
+        }
     }
 
     fn backfill(
         &self,
-        Backfill { view, times, dry_run, ignore_audits }: Backfill,
+        view: &str,
+        range: Range,
+        ignores_audits: bool,
         progress: &dyn Progress,
-    ) -> Result<Outcome> {
-        let zone = self.engine().zone();
-        let range = times.range(zone)?;
-        if dry_run {
-            let stdout = show::backfill(&self.engine().plan_backfill(&view, range)?, zone, true);
-            return Ok(Outcome { stdout, ..Outcome::default() });
-        }
+    ) -> Result<RunReport> {
         let start = |engine: &Engine| {
-            Ok(show::backfill(&engine.start_backfill(&view, range, ignore_audits)?, zone, false))
+            let plan = engine.start_backfill(view, range, ignores_audits)?;
+            progress.say(&show::backfill(&plan, engine.zone(), false));
+            Ok(())
         };
-        let mut outcome = match self {
-            Executor::Own(_) => self.run(start, progress),
-            Executor::Server(service) => {
-                let said = service.apply_edits(start, progress)?;
-                service.await_backfill(&view, progress)?;
-                self.run_after(said, progress)
-            }
-        };
-        if !outcome.has_failed && self.engine().is_backfilling(&view)? {
-            outcome.stderr +=
-                "error: the backfill is held back, and goes on once its input is complete\n";
-            outcome.has_failed = true;
+        self.apply_edits(start, progress)?;
+        if let Executor::Server(service) = self {
+            service.await_backfill(view, progress)?;
         }
-        Ok(outcome)
+        let mut report = self.engine().catch_up(view, progress)?;
+        if let Some(own) =
+            report.views.iter_mut().find(|it| it.name == Name::parse(view).to_string())
+        {
+            own.error = own.error.take().or(self.engine().backfill_shortfall(view)?);
+        }
+        Ok(report)
+    }
+
+    /// An edit that restores the definition is applied only after the rollback.
+    fn rollback(&self, view: &str, undoes: bool, progress: &dyn Progress) -> Result<RunReport> {
+        self.write(|engine| match undoes {
+            true => engine.undo_rollback(view),
+            false => engine
+                .rollback(view)
+                .map(|it| progress.say(&show::rollback(view, &it, engine.zone()))),
+        })?;
+        self.apply_edits(|_| Ok(()), progress)?;
+        self.engine().catch_up(view, progress)
+    }
+
+    fn replay(
+        &self,
+        table: &str,
+        reparse: Option<Range>,
+        progress: &dyn Progress,
+    ) -> Result<RunReport> {
+        let replay = |engine: &Engine| {
+            progress.say(&show::replay(
+                table,
+                &engine.replay(table, reparse, progress)?,
+                reparse.is_some(),
+            ));
+            Ok(())
+        };
+        self.apply_edits(replay, progress)?;
+        self.engine().catch_up(table, progress)
     }
 }
 
@@ -153,16 +181,17 @@ impl Order {
     }
 
     pub fn carry_out(self, executor: &Executor, progress: &dyn Progress) -> Result<Outcome> {
-        let (zone, printing) =
-            (executor.engine().zone(), |stdout| Ok(Outcome { stdout, ..Outcome::default() }));
+        let (zone, started) = (executor.engine().zone(), Instant::now());
+        let printing = |stdout| Ok(Outcome { stdout, ..Outcome::default() });
+        let follows_work = !matches!(&self, Order::Run { drops, .. } if drops.is_empty());
+        let reporting = |report: RunReport| {
+            let stderr =
+                show::run(&report, executor.engine().zone(), started.elapsed(), follows_work);
+            Ok(Outcome { stderr, has_failed: report.failures().count() > 0, ..Outcome::default() })
+        };
         match self {
             Order::Run { trusts_clock, drops } => {
-                let first = |engine: &Engine| {
-                    trusts_clock.then(|| engine.trust_clock());
-                    (!drops.is_empty()).then(|| engine.drop_undefined(&drops)).transpose()?;
-                    Ok(show::text(drops.iter().map(|name| format!("{name}: dropped"))))
-                };
-                Ok(executor.run(first, progress))
+                reporting(executor.run(trusts_clock, &drops, progress)?)
             }
             Order::Load { table, files, append, replace } => {
                 let source = |(path, is_copy)| {
@@ -182,20 +211,22 @@ impl Order {
                 };
                 printing(format.render(&status, || show::status(&status, zone))?)
             }
-            Order::Backfill(backfill) => executor.backfill(backfill, progress),
-            Order::Rollback { view, undo: true } => Ok(executor
-                .run(|engine| engine.undo_rollback(&view).map(|()| String::new()), progress)),
-            Order::Rollback { view, .. } => {
-                let done = executor.write(|engine| engine.rollback(&view))?;
-                Ok(executor.run_after(show::rollback(&view, &done, zone), progress))
+            Order::Backfill(Backfill { view, times, dry_run: true, .. }) => {
+                printing(show::backfill(
+                    &executor.engine().plan_backfill(&view, times.range(zone)?)?,
+                    zone,
+                    true,
+                ))
             }
-            Order::Replay(Replay { table, reparse, times }) => {
-                let range = reparse.then(|| times.range(zone)).transpose()?;
-                let replay = |engine: &Engine| {
-                    Ok(show::replay(&table, &engine.replay(&table, range, progress)?, reparse))
-                };
-                Ok(executor.run(replay, progress))
+            Order::Backfill(Backfill { view, times, ignore_audits, .. }) => {
+                reporting(executor.backfill(&view, times.range(zone)?, ignore_audits, progress)?)
             }
+            Order::Rollback { view, undo } => reporting(executor.rollback(&view, undo, progress)?),
+            Order::Replay(Replay { table, reparse, times }) => reporting(executor.replay(
+                &table,
+                reparse.then(|| times.range(zone)).transpose()?,
+                progress,
+            )?),
             Order::Outstanding { relation, through } => {
                 let through = parse_time(&through, zone).map_err(Error::msg)?;
                 printing(serde_json::to_string(

@@ -37,6 +37,7 @@ enum Reply {
         total: u64,
     },
     Advanced(u64),
+    Said(String),
     /// An Arrow stream follows, and then the last message.
     Rows,
     Done(Outcome),

@@ -26,6 +26,10 @@ impl Progress for Bars {
         self.0.set_message(label.to_owned());
     }
 
+    fn say(&self, lines: &str) {
+        self.0.suspend(|| eprint!("{lines}"));
+    }
+
     fn advance(&self, amount: u64) {
         let Bars(bar, last_line) = self;
         bar.inc(amount);

@@ -45,11 +45,10 @@ pub fn started(tables: &[Started]) {
 
 pub fn caveats(caveats: &[Caveat], zone: Zone) -> String {
     let line = |caveat: &Caveat| match caveat {
-        Caveat::Open { view, open } => {
-            format!(
-                "note: {view} leaves out {}; {view}_live has it now",
-                open_intervals(open, zone)
-            )
+        Caveat::Open { view, open, has_live } => {
+            let instead =
+                if *has_live { format!("; {view}_live has it now") } else { String::new() };
+            format!("note: {view} leaves out {}{instead}", open_intervals(open, zone))
         }
         Caveat::Behind { relation, why, is_served: true } => {
             format!("note: {relation} is not up to date: {why}")

@@ -30,6 +30,7 @@ struct ColumnRules {
     default: Option<Rule>,
     generated: Option<Rule>,
     not_null: bool,
+    is_volatile: bool,
 }
 
 struct Rule {
@@ -70,16 +71,25 @@ impl Rules {
                         "a generated column can read only the generated columns declared before it",
                     ));
             }
-            columns.push(ColumnRules { default, generated, not_null: column.not_null });
+            let is_volatile = column
+                .default
+                .iter()
+                .chain(&column.generated)
+                .any(|sql| session.volatile_call(sql).is_some());
+            columns.push(ColumnRules {
+                default,
+                generated,
+                not_null: column.not_null,
+                is_volatile,
+            });
         }
         let checks = table
             .checks
             .iter()
             .map(|sql| compile(sql, &DataType::Boolean))
             .collect::<Result<_, _>>()?;
-        let values = table.columns.iter().flat_map(|it| [&it.default, &it.generated]).flatten();
-        let is_volatile =
-            values.chain(&table.checks).any(|sql| session.volatile_call(sql).is_some());
+        let is_volatile = columns.iter().any(|it| it.is_volatile)
+            || table.checks.iter().any(|sql| session.volatile_call(sql).is_some());
         Ok(Rules { schema, columns, checks, is_volatile })
     }
 
@@ -166,6 +176,10 @@ impl Rule {
 }
 
 impl RowRules for Rules {
+    fn is_volatile(&self, column: usize) -> bool {
+        self.columns[column].is_volatile
+    }
+
     fn apply(
         &self,
         given: &[ArrayRef],

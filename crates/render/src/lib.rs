@@ -7,7 +7,7 @@ mod stream;
 
 pub use cells::each_row;
 pub use csv::csv;
-pub use json::{json_arrays, json_lines};
+pub use json::{exact_json_lines, json_arrays, json_lines};
 pub use stream::arrow_stream;
 
 pub type Batches<'a> = &'a mut dyn Iterator<Item = anyhow::Result<arrow::array::RecordBatch>>;

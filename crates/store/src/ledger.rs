@@ -38,6 +38,8 @@ pub struct Ledger {
     pub floor: Option<Instant>,
     /// The latest `_ingested_at` that has been committed.
     pub arrived_through: Option<Instant>,
+    /// When a keyed table last got a row that changed nothing, and so left no trace.
+    pub unchanged_at: Option<Instant>,
     /// For each column whose stored values a change of definition has altered, the version that did.
     pub column_changes: BTreeMap<String, u64>,
     pub schemas: Option<SchemaLog>,

@@ -64,6 +64,7 @@ impl Snapshot {
             ..self.begin("RESTORE")
         };
         commit.cancel_out();
+        commit.ledger.floor.take_if(|_| commit.spec.time != self.spec.time);
         (commit.ledger.view, commit.ledger.consumed) = (Some(state), consumed);
         commit.ledger.previous = self.set_aside(RangeSet::default(), !previous.is_newer)?;
         Ok(commit)

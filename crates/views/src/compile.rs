@@ -66,7 +66,8 @@ fn materialize(
     }
     let zone = session.lake.zone;
     let selected = Arc::new(stored_schema(view, &plan, zone)?);
-    let step = view.script.as_ref().map(|it| Step::new(it, &selected, zone)).transpose()?;
+    let step =
+        view.script.as_ref().map(|it| Step::new(it, &selected, zone, &view.site)).transpose()?;
     let schema = step.as_ref().map_or(selected.clone(), |step| step.gives.clone());
     let (plan, mut scans) =
         mapping::identify_scans(plan).map_err(|error| view.site.error(error))?;

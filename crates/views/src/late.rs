@@ -1,4 +1,4 @@
-//! Counts the events that `final_after` keeps out of a view.
+//! Counts the events that `final_after` and `rebuild_from` keep out of a view.
 
 use std::collections::BTreeMap;
 
@@ -18,40 +18,40 @@ const MOST_COUNTS: usize = 256;
 pub(crate) fn is_behind(
     view: &Materialized,
     late: &Late,
-    is_final: &RangeSet,
+    closed_to: &RangeSet,
     inputs: &Standings,
 ) -> bool {
-    view.final_after.is_some()
+    view.leaves_events_out()
         && view.origins.iter().any(|(name, map)| {
             let table = &inputs[name].pinned.snapshot;
             match late.counted.get(&name.to_string()) {
                 Some((counted, _)) => {
-                    view.affected(map, &table.changed_since(Some(counted))).meets(is_final)
+                    view.affected(map, &table.changed_since(Some(counted))).meets(closed_to)
                 }
                 None => table.version.is_some(),
             }
         })
 }
 
-/// Adds the events that have arrived for the `is_final` intervals since the last count, and says
+/// Adds the events that have arrived for the intervals `closed_to` them since the last count, and says
 /// how many.
 pub(crate) fn count(
     session: &Session,
     view: &Materialized,
     late: &mut Late,
-    is_final: &RangeSet,
+    closed_to: &RangeSet,
     inputs: &Standings,
 ) -> Result<u64> {
     let (earlier, mut added) = (std::mem::take(&mut late.counted), 0);
     let mut events = BTreeMap::from_iter(late.events.drain(..));
-    for (name, map) in view.origins.iter().filter(|_| view.final_after.is_some()) {
+    for (name, map) in view.origins.iter().filter(|_| view.leaves_events_out()) {
         let (table, zone) = (&inputs[name].pinned.snapshot, session.lake.zone);
         late.counted.extend(
             table.position().map(|it| (name.to_string(), (it, table.ledger.arrived_through))),
         );
         let Some((counted, through)) = earlier.get(&name.to_string()) else { continue };
         let changed =
-            table.changed_since(Some(counted)).intersect(&is_final.map(|it| map.needs(it)));
+            table.changed_since(Some(counted)).intersect(&closed_to.map(|it| map.needs(it)));
         let is_of_events = table.spec.schema.index_of(hidden::INGESTED_AT).is_ok();
         let Some((range, time)) =
             changed.hull().zip(table.spec.time_position()).filter(|_| is_of_events)
@@ -78,7 +78,7 @@ pub(crate) fn count(
                 instants(batch?.column(0), zone).iter().filter(|time| changed.contains(**time))
             {
                 let reach = view.intervals(map.affects(Range::new(*time, time + 1)));
-                if let Some(first) = is_final.intersect(&reach.into()).hull() {
+                if let Some(first) = closed_to.intersect(&reach.into()).hull() {
                     *events.entry(first.start).or_default() += 1;
                     added += 1;
                 }

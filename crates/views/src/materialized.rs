@@ -74,6 +74,10 @@ impl Materialized {
         self.scans.iter().all(|scan| scan.map.is_unknown())
     }
 
+    pub(crate) fn leaves_events_out(&self) -> bool {
+        self.final_after.is_some() || self.rebuild_from.is_some()
+    }
+
     pub fn is_script(&self) -> bool {
         self.step.is_some()
     }
@@ -85,6 +89,32 @@ impl Materialized {
 
     pub(crate) fn audit_scans(&self) -> impl Iterator<Item = &Scan> {
         self.audits.scans().filter(|scan| scan.input != self.name)
+    }
+
+    /// The intervals whose audits compare them with the view's own `ranges`, as one with the day
+    /// before does.
+    pub(crate) fn audited_beside(&self, ranges: &RangeSet) -> RangeSet {
+        let beside = self.audits.scans().filter(|it| {
+            it.input == self.name && it.map.is_bounded() && it.map != TimeMap::IDENTITY
+        });
+        beside.fold(RangeSet::default(), |all, it| all.union(&self.affected(&it.map, ranges)))
+    }
+
+    /// What this definition starts from: of another's state, only what `rebuild_from` keeps.
+    pub(crate) fn first_state(&self, stored: &Snapshot) -> ViewState {
+        let (before, kept) = (stored.ledger.view.clone().unwrap_or_default(), self.keeps(stored));
+        let inputs = before.former_inputs.into_iter().chain(stored.ledger.consumed.keys().cloned());
+        let is_former = |input: &String| {
+            !kept.is_empty() && self.scans.iter().all(|it| it.input.to_string() != *input)
+        };
+        ViewState {
+            former_inputs: inputs.filter(is_former).collect(),
+            frozen: before.frozen.intersect(&kept),
+            waived: before.waived,
+            rebuild_from: self.rebuild_from,
+            kept,
+            ..ViewState::default()
+        }
     }
 
     /// The stored state, if it is of this definition.

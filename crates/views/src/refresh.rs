@@ -38,10 +38,12 @@ pub struct RefreshReport {
     pub restated: RangeSet,
     /// What this refresh has met, warnings included.
     pub failures: Failures,
-    /// Newly kept out by `final_after`.
+    /// Newly left out of final or kept intervals.
     pub late_events: u64,
     /// Unlike other failures of a query, this may pass with no change in the inputs.
     pub lacked_memory: bool,
+    /// So may this.
+    pub has_script_failed: bool,
     /// The inputs whose changes the restatements are for, and `backfill`.
     pub causes: BTreeSet<String>,
 }
@@ -86,6 +88,7 @@ impl Refresh<'_> {
             let outcome = computation.run(&mut queue)?;
             let is_last = queue.is_empty() || self.commits_once || outcome.has_given_up();
             report.lacked_memory |= outcome.lacked_memory;
+            report.has_script_failed |= outcome.script_failures > 0;
             *snapshot = self.publish(snapshot, schedule, outcome, rest, &mut report)?;
             if is_last {
                 return Ok(report);
@@ -118,7 +121,12 @@ impl Refresh<'_> {
                     slices
                 };
             }
-            slices.sort_by_key(|it| (schedule.state.published.covers(it.range), Reverse(it.range)));
+            // An audit that looks at the interval before needs that computed first.
+            if self.view.audited_beside(ranges).is_empty() {
+                slices.sort_by_key(|it| {
+                    (schedule.state.published.covers(it.range), Reverse(it.range))
+                });
+            }
             slices
         };
         // A failing script is not narrowed down, so it must not take new intervals with it.
@@ -153,15 +161,16 @@ impl Refresh<'_> {
         let with_rows = outcome.touched.map(|it| view.intervals(it));
         let with_rows = if view.time.is_some() { with_rows } else { RangeSet::all() };
         let mut commit = staging::stage(self, snapshot, schedule, &mut outcome, rest)?;
-        let examined = outcome.done.union(&schedule.unaudited);
+        let beside = view.audited_beside(&outcome.done);
+        let standing = schedule.unaudited().union(&beside.intersect(&schedule.auditable));
+        let examined = outcome.done.union(&standing);
         let candidate = Arc::new(snapshot.after(&commit));
         let examiner = Examiner { session: self.session, view, candidate, inputs: self.inputs };
-        let findings = examiner.findings(&examined)?;
-        let mut failures = Failures {
-            findings: waive(findings, &examined, &mut state.waived),
-            ..outcome.failures.clone()
-        };
+        let mut failures = examiner.failures(&examined)?;
+        report.lacked_memory |= failures.error.is_some();
+        failures.findings = waive(failures.findings, &examined, &mut state.waived);
         failures.failed = failures.failed.union(&failures.blocked_by_audits());
+        failures.add(outcome.failures.clone());
         report.failures.add(failures.clone());
 
         let was_published =
@@ -184,24 +193,22 @@ impl Refresh<'_> {
         report.published =
             report.published.union(&done.subtract(&state.published).intersect(&with_rows));
 
-        let attempted = examined.union(&failures.failed);
-        report.late_events += late::count(
-            self.session,
-            view,
-            &mut state.late,
-            &schedule.is_final.subtract(&done),
-            self.inputs,
-        )?;
+        let (attempted, closed_to_events) =
+            (examined.union(&failures.failed), schedule.closed_to_events.subtract(&done));
+        report.late_events +=
+            late::count(self.session, view, &mut state.late, &closed_to_events, self.inputs)?;
         state.late.forget(&done);
         state.published = state.published.union(&done);
         state.current = state.current.union(&done).subtract(&failures.failed);
-        state.failures.forget(&attempted, &done.union(&schedule.unaudited));
-        state.failures.add(failures);
-        state.backfill.left =
-            state.backfill.left.subtract(&outcome.done.union(&outcome.failures.failed));
-        if state.backfill.left.is_empty() {
-            state.backfill = Default::default();
+        state.unaudited = state.unaudited.subtract(&examined).subtract(&schedule.settled);
+        state.backfill.advance(&outcome.done.union(&outcome.failures.failed));
+        if failures.failed.meets(&schedule.is_final) {
+            state.backfill.failure = failures.summary();
         }
+        state
+            .failures
+            .forget(&attempted.union(&view.audited_beside(&done)), &done.union(&standing));
+        state.failures.add(failures);
         state.audited = self.positions(view.audit_scans());
         (commit.ledger.view, commit.ledger.consumed) =
             (Some(state.clone()), self.positions(view.scans.iter()));
@@ -214,8 +221,8 @@ impl Refresh<'_> {
             commit.ledger.previous = snapshot.set_aside(shared, false)?;
         }
         let committed = snapshot.commit(commit)?;
-        (schedule.state, schedule.is_rebuild, schedule.unaudited) =
-            (state, false, RangeSet::default());
+        schedule.auditable = schedule.auditable.union(&done).intersect(&state.current);
+        (schedule.state, schedule.is_rebuild) = (state, false);
         (schedule.due, schedule.backfill) =
             (schedule.due.subtract(&done), schedule.backfill.subtract(&attempted));
         Ok(committed)

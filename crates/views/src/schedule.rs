@@ -89,8 +89,10 @@ pub struct Schedule {
     pub resting: RangeSet,
     /// The part of that which even `run` leaves alone, as an audit is why.
     pub refused: RangeSet,
-    /// Published before the audits were what they are now.
-    pub unaudited: RangeSet,
+    /// Current, and with all that the audits read complete.
+    pub(crate) auditable: RangeSet,
+    /// Final or kept, whether or not something else has settled it.
+    pub(crate) closed_to_events: RangeSet,
     pub occupied: RangeSet,
     /// The ledger needs a commit even if nothing is computed.
     pub has_news: bool,
@@ -141,10 +143,12 @@ impl Schedule {
             })
         };
         let stale = changes(&mut view.scans.iter(), &snapshot.ledger.consumed);
-        let may_pass_now = changes(&mut view.audit_scans(), &schedule.state.audited).union(&stale);
-        schedule.settle(view, snapshot, &stale, inputs, now);
+        let may_pass_now = changes(&mut view.audit_scans(), &schedule.state.audited)
+            .union(&view.audited_beside(&stale))
+            .union(&stale);
+        schedule.settle(view, snapshot, &stale, &open, inputs, now);
 
-        let Schedule { state, settled, is_rebuild, unaudited, .. } = &mut schedule;
+        let Schedule { state, settled, is_rebuild, .. } = &mut schedule;
         state.failures = attempt.map_or(state.failures.clone(), |it| it.failures.clone());
         state.failures.forget(&may_pass_now.union(&state.current), &RangeSet::default());
         let (mut resting, mut refused) =
@@ -155,11 +159,11 @@ impl Schedule {
         let blocked = held.subtract(&open.union(settled));
         let mut due = open.union(&blocked).union(&state.current).complement();
         if *is_rebuild {
-            // It is all or nothing.
+            // It must not lose an interval that is published.
             let is_fatal = |it: &RangeSet| stored.is_some_and(|stored| it.meets(&stored.published));
             [resting, refused] = [resting, refused]
                 .map(|it| if is_fatal(&it) { RangeSet::all() } else { RangeSet::default() });
-            due = if blocked.is_empty() { due } else { RangeSet::default() };
+            due = if is_fatal(&blocked) { RangeSet::default() } else { due };
         }
         let occupied = match view.scans.iter().any(|scan| scan.map.is_bounded()) {
             true => reach(view, &view.scans, inputs, |scan, input| {
@@ -168,21 +172,26 @@ impl Schedule {
             false => RangeSet::all(),
         };
         let backfill = state.backfill.left.subtract(&held);
-        let unaudited = unaudited.intersect(&state.current).subtract(settled).subtract(&held);
-        Schedule { open, blocked, due, backfill, resting, refused, unaudited, occupied, ..schedule }
+        let incomplete = reach(view, view.audit_scans(), inputs, |scan, input| {
+            let open = scan.map.latest.as_ref().map(|_| input.open.clone());
+            Some(input.blocked_for(scan).union(&open.unwrap_or_default()))
+        });
+        let auditable = state.current.subtract(settled).subtract(&incomplete);
+        Schedule { open, blocked, due, backfill, resting, refused, auditable, occupied, ..schedule }
     }
 
     /// The stored state under today's definition, before any input is looked at.
     fn of_stored(view: &Materialized, snapshot: &Snapshot) -> Self {
         let own = view.own_state(snapshot);
-        let mut state = own.cloned().unwrap_or_else(|| ViewState {
-            kept: view.keeps(snapshot),
-            waived: snapshot.ledger.view.as_ref().map(|it| it.waived.clone()).unwrap_or_default(),
-            ..ViewState::default()
-        });
+        let mut state = own.cloned().unwrap_or_else(|| view.first_state(snapshot));
         let has_new_audits = state.audits != view.audits.hash;
         if has_new_audits {
             state.failures.forget(&state.failures.blocked_by_audits(), &RangeSet::all());
+            state.unaudited = if view.audits.hash.is_empty() {
+                RangeSet::default()
+            } else {
+                state.published.clone()
+            };
         }
         let is_outdated = state.withdrawn.take().is_some() | state.failed_rebuild.take().is_some();
         (state.definition, state.text) =
@@ -193,7 +202,6 @@ impl Schedule {
             is_rebuild: own.is_none() && snapshot.version.is_some(),
             has_news: own.is_some()
                 && (has_new_audits || is_outdated || snapshot.spec != view.spec),
-            unaudited: if has_new_audits { RangeSet::all() } else { RangeSet::default() },
             state,
             ..Schedule::default()
         }
@@ -205,14 +213,22 @@ impl Schedule {
         view: &Materialized,
         snapshot: &Snapshot,
         stale: &RangeSet,
+        open: &RangeSet,
         inputs: &Standings,
         now: Instant,
     ) {
         let state = &mut self.state;
         state.frozen =
             state.frozen.union(&view.frozen(|input| inputs[input].pinned.snapshot.expired()));
-        let fixed = state.frozen.union(&snapshot.expired()).union(&state.kept);
-        self.is_final = view.final_at(now).intersect(&state.published).subtract(&fixed);
+        let expired = if snapshot.spec.time == view.spec.time {
+            snapshot.expired()
+        } else {
+            RangeSet::default()
+        };
+        let fixed = state.frozen.union(&expired).union(&state.kept);
+        self.closed_to_events =
+            view.final_at(now).intersect(&state.published).union(&state.kept).subtract(&expired);
+        self.is_final = self.closed_to_events.subtract(&fixed);
         self.settled = fixed.union(&self.is_final);
         // A `final_after` that is longer now, or gone, lets in what it had kept out.
         let let_in = state.late.ranges.subtract(&self.settled);
@@ -220,16 +236,26 @@ impl Schedule {
         state.current = state.current.subtract(stale).subtract(&let_in);
         let overruled = self.is_final.subtract(&state.current);
         state.late.ranges = state.late.ranges.union(&overruled);
-        state.current = state.current.union(&self.settled);
-        state.published = state.published.union(&self.settled);
+        // A long window can freeze intervals whose time has not come.
+        let closed = self.settled.subtract(&open.subtract(&state.published).subtract(&state.kept));
+        (state.current, state.published) =
+            (state.current.union(&closed), state.published.union(&closed));
         state.backfill.left = state.backfill.left.subtract(&fixed);
-        let is_behind =
-            !overruled.is_empty() || late::is_behind(view, &state.late, &self.is_final, inputs);
+        let is_behind = !overruled.is_empty()
+            || late::is_behind(view, &state.late, &self.closed_to_events, inputs);
         self.has_news |= is_behind && view.own_state(snapshot).is_some();
     }
 
+    /// Published intervals that the next commit puts through audits which are newer than they are.
+    pub fn unaudited(&self) -> RangeSet {
+        self.state.unaudited.intersect(&self.auditable)
+    }
+
     pub fn has_work(&self) -> bool {
-        !self.due.is_empty() || !self.backfill.is_empty() || self.has_news
+        !self.due.is_empty()
+            || !self.backfill.is_empty()
+            || self.has_news
+            || !self.unaudited().is_empty()
     }
 
     /// The end of what has been published without a gap. A restatement does not move it back.

@@ -1,20 +1,21 @@
 //! Pipes a slice's rows through a program, and holds what comes back to the view's columns.
 
+mod pipe;
 mod process;
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::reader::StreamReader;
 use datafusion::common::DataFusionError;
 use penstock_decode::{Chunker, Decoded, Decoder, Layout, Piece, Target};
-use penstock_project::{Diagnostic, InputOptions, Member, Script};
-use penstock_query::Session;
+use penstock_project::{Diagnostic, InputOptions, Member, Script, Site};
+use penstock_query::{Session, conform};
 use penstock_store::{instants, intervals_of};
 use penstock_timeline::{Instant, Range, Zone};
 
@@ -48,7 +49,12 @@ pub(crate) struct ScriptFailure {
 type Counts = BTreeMap<Instant, u64>;
 
 impl Step {
-    pub fn new(script: &Script, selected: &SchemaRef, zone: Zone) -> Result<Self, Diagnostic> {
+    pub fn new(
+        script: &Script,
+        selected: &SchemaRef,
+        zone: Zone,
+        site: &Site,
+    ) -> Result<Self, Diagnostic> {
         let members = match &script.columns {
             Some((members, site)) => {
                 match Member::repeated(members.iter().map(|it| it.name.as_str())) {
@@ -65,6 +71,12 @@ impl Step {
         };
         let gives =
             Arc::new(Schema::new(members.iter().map(|it| it.field(zone)).collect::<Vec<_>>()));
+        let mut fields = selected.flattened_fields().into_iter().chain(gives.flattened_fields());
+        if let Some(binary) = fields.find(|it| it.data_type().is_binary() && !script.speaks_arrow) {
+            let error =
+                site.error(format!("`{}` is BINARY, which JSON cannot carry", binary.name()));
+            return Err(error.help("set format = 'arrow'"));
+        }
         let target = Target { members, time: None, options: InputOptions::default(), zone };
         Ok(Step { script: script.clone(), takes: selected.clone(), gives, target })
     }
@@ -137,12 +149,11 @@ impl Step {
         Ok(Err(Failure::Script(ended)))
     }
 
-    /// A program need not read all of its input, but the query must still run to its end.
     fn feed(&self, rows: penstock_render::Batches, input: &mut dyn Write) -> Result<()> {
-        let mut input = BufWriter::with_capacity(64 << 10, UntilClosed(input));
+        let mut input = BufWriter::with_capacity(64 << 10, input);
         match self.script.speaks_arrow {
             true => penstock_render::arrow_stream(&self.takes, rows, &mut input)?,
-            false => penstock_render::json_lines(rows, &mut input)?,
+            false => penstock_render::exact_json_lines(rows, &mut input)?,
         }
         Ok(input.flush()?)
     }
@@ -173,8 +184,13 @@ impl Step {
         if let Some(missing) = (0..members.len()).find(|at| !is_sent(at)) {
             bail!("it lacks the column `{}`", members[missing].name);
         }
+        let plain = sent.fields().iter().map(|field| match field.data_type().is_binary() {
+            true => Field::new(field.name(), DataType::Binary, true),
+            false => Field::clone(field),
+        });
+        let plain = Arc::new(Schema::new(plain.collect::<Vec<_>>()));
         for batch in stream {
-            let batch = batch?;
+            let batch = conform(&batch?, &plain)?;
             for start in (0..batch.num_rows()).step_by(BATCH_ROWS) {
                 let batch = batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start));
                 let piece = Piece::Rows { batch, first_row: first_row + start as u64 };
@@ -206,20 +222,6 @@ fn environment(view: &Materialized, range: Range) -> [(&'static str, String); 3]
         ("PENSTOCK_FROM", time(range.start)),
         ("PENSTOCK_TO", time(range.end)),
     ]
-}
-
-struct UntilClosed<W>(W);
-
-impl<W: Write> Write for UntilClosed<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).or_else(|it| {
-            if it.kind() == io::ErrorKind::BrokenPipe { Ok(bytes.len()) } else { Err(it) }
-        })
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
 }
 
 impl ScriptFailure {

@@ -3,10 +3,11 @@
 use penstock_ingest::PinnedTable;
 use penstock_project::{Member, Table};
 use penstock_store::{Backfill, Extras, Finding, Late};
-use penstock_timeline::{Range, RangeSet};
+use penstock_timeline::RangeSet;
 use serde::Serialize;
 
 use crate::Span;
+use crate::backfill::share_left;
 
 #[derive(Clone, Serialize)]
 pub struct AuditStatus {
@@ -25,7 +26,7 @@ pub struct BackfillStatus {
     pub percent_done: u8,
 }
 
-/// What `final_after` has kept out.
+/// What `final_after` and `rebuild_from` have kept out.
 #[derive(Serialize)]
 pub struct LateStatus {
     pub events: u64,
@@ -55,11 +56,7 @@ impl AuditStatus {
 
 impl BackfillStatus {
     pub(super) fn of(backfill: &Backfill, occupied: &RangeSet) -> Option<Self> {
-        let within: RangeSet = occupied.subtract(&Range::NULL.into()).hull().into_iter().collect();
-        let length = |ranges: &RangeSet| {
-            ranges.intersect(&within).iter().map(|it| it.end.abs_diff(it.start) as f64).sum::<f64>()
-        };
-        let done = 1.0 - length(&backfill.left) / length(&backfill.asked).max(1.0);
+        let done = 1.0 - share_left(backfill, occupied);
         (!backfill.left.is_empty()).then(|| BackfillStatus {
             left: Span::all(&backfill.left),
             percent_done: (100.0 * done) as u8,

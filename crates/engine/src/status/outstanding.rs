@@ -1,5 +1,7 @@
 //! What `wait` waits for.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::Result;
 use penstock_project::Name;
 use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
@@ -33,18 +35,30 @@ impl Engine {
             }
             Err(_) => {
                 let (at, forecast) = (self.view_named(relation)?, self.forecast(&state, |_| true));
-                let schedule = forecast.schedule(at);
+                let (schedule, backfilling) =
+                    (forecast.schedule(at), self.yet_to_backfill(at, &forecast));
                 let lacking = schedule
                     .state
                     .current
                     .complement()
                     .union(&schedule.blocked)
-                    .union(&schedule.state.backfill.left);
-                let lacking = if schedule.is_rebuild { RangeSet::all() } else { lacking };
+                    .union(&backfilling);
+                // A server holds intervals open until it has read the files.
+                let upstream = self.upstream(HashSet::from([self.views[at].name.clone()]));
+                let tables = self.project.definitions.tables.iter().enumerate();
+                let tables =
+                    tables.filter(|(_, it)| self.serving.is_none() && upstream.contains(&it.name));
+                let unread = tables
+                    .map(|(at, _)| self.table_status(at, &state))
+                    .collect::<Result<Vec<_>>>()?;
+                let unread = unread.into_iter().find_map(|it| it.held_back_by);
+                let lacking =
+                    if schedule.is_rebuild || unread.is_some() { RangeSet::all() } else { lacking };
                 let status = self.view_status(at, &state.derived[at], &forecast);
                 let why = status
                     .held_back_by
-                    .or(status.backfill.map(|_| "a backfill is under way".into()));
+                    .or(unread)
+                    .or((!backfilling.is_empty()).then(|| "a backfill is under way".into()));
                 (lacking.union(&self.yet_to_come(&self.views[at].name, &forecast)), why)
             }
         };
@@ -53,6 +67,23 @@ impl Engine {
             ranges,
             why: held_back_by.unwrap_or("that time has not closed yet".into()),
         })
+    }
+
+    /// What the backfills of this view, and of those beneath it, are going to compute again.
+    fn yet_to_backfill(&self, last: usize, forecast: &Forecast) -> RangeSet {
+        let mut coming: HashMap<&Name, RangeSet> = HashMap::new();
+        for (at, view) in self.views[..=last].iter().enumerate() {
+            let schedule = forecast.schedule(at);
+            let reached = view
+                .scans
+                .iter()
+                .filter_map(|it| Some(view.affected(&it.map, coming.get(&it.input)?)));
+            let own = reached.fold(schedule.state.backfill.left.clone(), |all, it| {
+                all.union(&it.subtract(&schedule.settled))
+            });
+            coming.insert(&view.name, own);
+        }
+        coming.remove(&self.views[last].name).unwrap_or_default()
     }
 
     /// A view that is computed whole holds nothing open, so its inputs must tell.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, make_comparator};
 use penstock_project::hidden;
-use penstock_store::{Snapshot, TableWriter};
+use penstock_store::{Commit, Snapshot, TableWriter, Written};
 
 use super::runs::{Run, each_key, take_rows};
 use crate::rows::{DELETE, RowMaker, UPSERT};
@@ -34,6 +34,19 @@ impl Comparison<'_> {
         Ok((differences, counts?))
     }
 
+    pub fn add_to(
+        &self,
+        commit: &mut Commit,
+        differences: TableWriter,
+        counts: &KeyedChanges,
+    ) -> Result<()> {
+        Written { files: commit.add, touched: commit.changed } =
+            differences.finish(self.loader.threads)?;
+        commit.ledger.unchanged_at =
+            (counts.unchanged > 0).then_some(self.maker.now).or(commit.ledger.unchanged_at);
+        Ok(())
+    }
+
     fn write(
         &self,
         folded: &Snapshot,
@@ -54,7 +67,10 @@ impl Comparison<'_> {
                         (&mut counts.updated, new, UPSERT)
                     }
                     (Some(old), None) if self.is_whole => (&mut counts.deleted, old, DELETE),
-                    _ => return None,
+                    (_, newest) => {
+                        counts.unchanged += u64::from(newest.is_some());
+                        return None;
+                    }
                 };
                 *count += 1;
                 Some((row, operation))

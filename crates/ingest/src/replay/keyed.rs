@@ -7,7 +7,7 @@ use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::row::{RowConverter, Rows, SortField};
 use penstock_project::{Table, hidden};
-use penstock_store::{Chunk, Snapshot, Written, instants};
+use penstock_store::{Chunk, Commit, Snapshot, instants};
 use penstock_timeline::{Instant, Zone};
 
 use crate::{Loader, Stored, keyed};
@@ -16,6 +16,7 @@ pub(super) struct Upserts<'a> {
     key: &'a [usize],
     converter: RowConverter,
     changed_at: HashMap<Box<[u8]>, Instant>,
+    unchanged_at: Option<Instant>,
     /// With the time of their rejection as `_ingested_at`.
     pub rows: Vec<RecordBatch>,
 }
@@ -28,8 +29,13 @@ impl<'a> Upserts<'a> {
     pub fn new(table: &'a Table, changes: &Snapshot) -> Result<Self> {
         let kinds = table.key.iter().map(|at| changes.spec.schema.field(*at).data_type().clone());
         let converter = RowConverter::new(kinds.map(SortField::new).collect())?;
-        let mut upserts =
-            Upserts { key: &table.key, converter, changed_at: HashMap::new(), rows: Vec::new() };
+        let mut upserts = Upserts {
+            key: &table.key,
+            converter,
+            changed_at: HashMap::new(),
+            unchanged_at: changes.ledger.unchanged_at,
+            rows: Vec::new(),
+        };
         for file in &changes.files {
             for batch in changes.read(file)? {
                 let batch = batch?;
@@ -48,14 +54,20 @@ impl<'a> Upserts<'a> {
 
     pub fn outdated(&self, rows: &RecordBatch) -> Result<Vec<(usize, String)>> {
         let (keys, arrivals) = (self.keys(rows)?, arrivals(rows));
-        let is_outdated =
-            |row: &usize| self.changed_at.get(keys.row(*row).data()) >= Some(&arrivals[*row]);
-        let why = "its key has changed since it was rejected";
-        Ok((0..rows.num_rows()).filter(is_outdated).map(|row| (row, why.into())).collect())
+        let why = |row: usize| match *self.changed_at.get(keys.row(row).data())? {
+            changed if changed >= arrivals[row] => {
+                Some("its key has changed since it was rejected")
+            }
+            _ if self.unchanged_at > Some(arrivals[row]) => {
+                Some("its key may have been sent again, unchanged, since it was rejected")
+            }
+            _ => None,
+        };
+        Ok((0..rows.num_rows()).filter_map(|row| Some((row, why(row)?.into()))).collect())
     }
 
     /// The changes that the rows make, in the order of their arrival.
-    pub fn write(self, loader: &Loader, stored: &Stored, load: i64) -> Result<Written> {
+    pub fn write(self, loader: &Loader, stored: &Stored, commit: &mut Commit) -> Result<()> {
         let rows = concat_batches(&stored.appended.spec.schema, &self.rows)?;
         let (arrivals, mut order) = (arrivals(&rows), Vec::from_iter(0..rows.num_rows() as u32));
         order.sort_by_key(|row| arrivals[*row as usize]);
@@ -66,7 +78,7 @@ impl<'a> Upserts<'a> {
             stored,
             stored.folded.as_ref().context("a keyed table")?,
             &[rows],
-            load,
+            commit,
         )
     }
 }

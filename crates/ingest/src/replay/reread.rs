@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow::array::*;
+use arrow::compute::kernels::zip::zip;
 use arrow::compute::{concat_batches, take};
 use arrow::datatypes::{DataType, Int64Type};
-use penstock_decode::{Records, Target};
+use penstock_decode::{Decoded, Records, Target};
 use penstock_project::{Format, hidden};
 use penstock_store::{Snapshot, instants};
 use penstock_timeline::{Bucket, Instant};
@@ -25,6 +26,8 @@ pub(super) struct Kept<'a> {
     pub arrived_at: &'a ArrayRef,
     /// For those that fail.
     pub rejected_at: &'a ArrayRef,
+    /// The rows that they gave before, which keep values such as those of `now()` and `uuid()`.
+    pub earlier: Option<&'a RecordBatch>,
 }
 
 pub(super) struct Reread {
@@ -51,7 +54,10 @@ impl Kept<'_> {
             let (records, (header, written_at)) =
                 (Records::new(run.iter().map(|it| raw.value(*it))), manner(run[0]));
             match records.decode(&target, header, written_at) {
-                Ok(decoded) => {
+                Ok(mut decoded) => {
+                    let rows: Vec<usize> =
+                        decoded.places().map(|it| run[records.position(&it)]).collect();
+                    self.keep_defaults(maker, &mut decoded, &rows)?;
                     let (rows, rejects) =
                         maker.rows(decoded, &Provenance { source: "", load: 0, sequence: 0 })?;
                     reasons.extend(
@@ -72,6 +78,15 @@ impl Kept<'_> {
         ] {
             columns[schema.index_of(name)?] = pick(values, passed.iter())?;
         }
+        let is_drawn = |at: &usize| {
+            maker.rules.is_volatile(*at) && maker.table.columns[*at].generated.is_some()
+        };
+        for (at, earlier) in (0..maker.table.columns.len())
+            .filter(is_drawn)
+            .filter_map(|at| Some((at, self.earlier?)))
+        {
+            columns[at] = pick(earlier.column(at), passed.iter())?;
+        }
         let rows = RecordBatch::try_new(schema.clone(), columns)?;
         reasons.extend(object(&rows)?.into_iter().map(|(row, why)| (passed[row], why)));
         let [rows, _] = divide(&rows, |row| !reasons.contains_key(&passed[row]))?;
@@ -88,6 +103,21 @@ impl Kept<'_> {
             failed(self.header)?,
         ];
         Ok(Reread { rows, rejects: RecordBatch::try_new(maker.rejected_schema.clone(), rejects)? })
+    }
+
+    /// `rows` are the positions of the decoded rows among all the records.
+    fn keep_defaults(&self, maker: &RowMaker, decoded: &mut Decoded, rows: &[usize]) -> Result<()> {
+        let read = maker.table.columns.iter().enumerate().filter(|(_, it)| it.generated.is_none());
+        for (member, (at, _)) in read.enumerate() {
+            let Some(earlier) = self.earlier.filter(|_| maker.rules.is_volatile(at)) else {
+                continue;
+            };
+            if let Some(absent) = decoded.absent[member].take() {
+                let before = pick(earlier.column(at), rows.iter())?;
+                decoded.columns[member] = zip(&absent.into(), &before, &decoded.columns[member])?;
+            }
+        }
+        Ok(())
     }
 
     /// What dates each line that has no year: its file's time, or else its arrival.

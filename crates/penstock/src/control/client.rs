@@ -68,6 +68,7 @@ fn outcome(stream: &mut BufReader<UnixStream>, progress: &dyn Progress) -> Resul
         match receive(stream)? {
             Reply::Started { label, total } => progress.start(&label, total),
             Reply::Advanced(amount) => progress.advance(amount),
+            Reply::Said(lines) => progress.say(&lines),
             Reply::Done(outcome) => return Ok(outcome),
             Reply::Failed(error) => return Err(anyhow!(error)),
             Reply::Rows => bail!("the server sent rows out of turn"),

@@ -105,6 +105,10 @@ impl Progress for Relay<'_> {
         self.tell(Reply::Started { label: label.into(), total });
     }
 
+    fn say(&self, lines: &str) {
+        self.tell(Reply::Said(lines.into()));
+    }
+
     fn advance(&self, amount: u64) {
         self.tell(Reply::Advanced(amount));
     }

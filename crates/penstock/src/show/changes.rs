@@ -9,7 +9,7 @@ pub fn backfill(plan: &BackfillPlan, zone: Zone, is_dry_run: bool) -> String {
     let heading = match (is_dry_run, plan.is_resumed) {
         (true, false) => "The backfill would compute:",
         (true, true) => "The backfill has begun, and has yet to compute:",
-        (false, false) => "Backfill:",
+        (false, false) => "Backfill, which any later run or server resumes if it is cut off:",
         (false, true) => "Backfill, resumed:",
     };
     let width = plan.steps.iter().map(|step| step.view.len()).max().unwrap_or(0);
@@ -36,7 +36,7 @@ pub fn rollback(view: &str, done: &RolledBack, zone: Zone) -> String {
         Some(time) => {
             format!("{view}: rolled back to the rows that it had until {}", zone.format(time.0))
         }
-        None => format!("{view}: it has been rolled back already"),
+        None => format!("{view}: it is back on its earlier definition already"),
     }];
     if let Some(definition) = &done.to_restore {
         lines.push(

@@ -90,6 +90,9 @@ fn view_step(view: &ViewPlan, zone: Zone) -> Option<String> {
             )
         }
         (ViewAction::Restore, _) => "put back the rows that it had under this definition".into(),
+        (ViewAction::Refresh, _) if view.has_backfill => {
+            format!("go on with its backfill, and so refresh {}", spans(&view.due, zone))
+        }
         (ViewAction::Refresh, _) if view.due.is_empty() => {
             "refresh what the new input touches".into()
         }
@@ -99,6 +102,13 @@ fn view_step(view: &ViewPlan, zone: Zone) -> Option<String> {
         (ViewAction::Audit, _) => "run its changed audits on what is published".into(),
         (ViewAction::Hold, _) => "leave it as it is, as it is rolled back".into(),
     };
+    let kept = view.replaces_kept_before.filter(|_| view.action == ViewAction::Rebuild);
+    let kept = kept.map(|it| {
+        format!(
+            "warning: this also replaces intervals before {}, which `rebuild_from` had kept",
+            zone.format(it.0)
+        )
+    });
     let diff =
         view.diff.iter().flat_map(|diff| diff.lines()).filter(|line| !line.starts_with("@@"));
     let downstream = (!view.downstream.is_empty())
@@ -106,6 +116,7 @@ fn view_step(view: &ViewPlan, zone: Zone) -> Option<String> {
     Some(
         [step]
             .into_iter()
+            .chain(kept)
             .chain(diff.map(|line| format!("  {line}")))
             .chain(downstream)
             .collect::<Vec<_>>()

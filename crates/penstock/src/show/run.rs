@@ -1,11 +1,12 @@
 use std::time::Duration;
 
-use penstock_engine::{Chore, LoadReport, RunReport, TableRun, ViewRun};
-use penstock_timeline::Zone;
+use penstock_engine::{Chore, LoadReport, RunReport, Span, TableRun, ViewRun};
+use penstock_timeline::{NULL_TIME, Range, RangeSet, Zone};
 
 use super::{audit, count, expiry, labelled, number, open_intervals, spans, text};
 
-pub fn run(report: &RunReport, zone: Zone, took: Duration) -> String {
+/// With `follows_work`, the command had done something before its pass.
+pub fn run(report: &RunReport, zone: Zone, took: Duration, follows_work: bool) -> String {
     let tables = report.tables.iter().map(|table| (&table.name, table_lines(table)));
     let views = report.views.iter().map(|view| (&view.name, view_lines(view, zone)));
     let chores = report.chores.iter().map(|chore| (&chore.name, chore_lines(chore, zone)));
@@ -15,7 +16,7 @@ pub fn run(report: &RunReport, zone: Zone, took: Duration) -> String {
     all.extend(report.pause.clone());
     all.push(
         match report.failures().map(|(name, _)| name).collect::<Vec<_>>().join(", ").as_str() {
-            "" if busy.is_empty() => "Everything is up to date.".into(),
+            "" if busy.is_empty() && !follows_work => "Everything is up to date.".into(),
             "" => format!("Done in {:.2} s.", took.as_secs_f64()),
             failed => format!("error: the run failed for {failed}"),
         },
@@ -90,6 +91,15 @@ fn table_lines(table: &TableRun) -> Vec<String> {
     lines
 }
 
+/// Without the empty time before the view's first row and after its last.
+fn with_rows(view: &ViewRun, spans: &[Span]) -> Vec<Span> {
+    let real = view.extent.subtract(&Range::NULL.into()).hull();
+    let extent: RangeSet =
+        real.into_iter().chain(view.extent.contains(NULL_TIME).then_some(Range::NULL)).collect();
+    let shown = extent.intersect(&spans.iter().map(|it| it.range()).collect());
+    if shown.is_empty() { spans.into() } else { shown.iter().map(Span::from).collect() }
+}
+
 fn view_lines(view: &ViewRun, zone: Zone) -> Vec<String> {
     let mut parts = Vec::new();
     let published = view.published.first().zip(view.published.last());
@@ -102,21 +112,27 @@ fn view_lines(view: &ViewRun, zone: Zone) -> Vec<String> {
         (published, is_all_new) => {
             parts.extend(published.map(|range| format!("published {range}")));
             parts
-                .extend((!is_all_new).then(|| format!("restated {}", spans(&view.restated, zone))));
+                .extend((!is_all_new).then(|| {
+                    format!("restated {}", spans(&with_rows(view, &view.restated), zone))
+                }));
         }
     }
     let summary =
         (!parts.is_empty()).then(|| format!("{}: {}", parts.join(", "), count(view.rows, "row")));
     let failure = view.error.as_ref().map(|error| match view.failed.is_empty() || view.is_whole {
         true => format!("error: {error}"),
-        false => format!("error: {} failed: {error}", spans(&view.failed, zone)),
+        false => format!("error: {} failed: {error}", spans(&with_rows(view, &view.failed), zone)),
     });
     let held = view.held_by.as_ref().map(|input| format!("held back by {input}"));
     let open = view.open.map(|open| format!("not yet {}", open_intervals(&open, zone)));
     let restored =
         view.was_restored.then(|| "put back the rows that it had under this definition".into());
-    let late = (view.late_events > 0)
-        .then(|| format!("kept {} out of final intervals", count(view.late_events, "late event")));
+    let late = (view.late_events > 0).then(|| {
+        format!(
+            "left {} out of intervals that no longer change",
+            count(view.late_events, "late event")
+        )
+    });
     let waiting = match (view.is_rolled_back, view.awaits_rebuild) {
         (true, _) => Some("rolled back, and not refreshed".into()),
         (_, true) => Some("keeps the rows of its earlier definition".into()),

@@ -86,13 +86,14 @@ fn drift(fields: &[Drift]) -> Option<String> {
         let name = if it.field == "*" { "others" } else { &it.field };
         format!(
             "{name:.60} ({}{})",
-            number(it.count),
-            if it.is_declared { ", not in its column" } else { "" }
+            count(it.count, "row"),
+            if it.is_declared { " whose value is not in the column" } else { "" }
         )
     };
     let more =
         (fields.len() > MOST_SHOWN).then(|| format!("and {} more", fields.len() - MOST_SHOWN));
     let shown: Vec<String> = fields.iter().take(MOST_SHOWN).map(describe).chain(more).collect();
-    (!shown.is_empty())
-        .then(|| format!("fields in `_extra`: {}", shown.join(", ").replace('\n', "\\n")))
+    (!shown.is_empty()).then(|| {
+        format!("undeclared fields, kept in `_extra`: {}", shown.join(", ").replace('\n', "\\n"))
+    })
 }

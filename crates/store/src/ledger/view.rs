@@ -1,6 +1,6 @@
 //! The part of a ledger that only a materialized view has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use penstock_timeline::{Grid, Instant, RangeSet};
 use serde::{Deserialize, Serialize};
@@ -23,10 +23,15 @@ pub struct ViewState {
     pub frozen: RangeSet,
     /// Intervals that an earlier definition published, and `rebuild_from` has left as they were.
     pub kept: RangeSet,
+    pub rebuild_from: Option<Instant>,
+    /// What those intervals were computed from, and the view no longer reads.
+    pub former_inputs: BTreeSet<String>,
     #[serde(flatten)]
     pub failures: Failures,
-    /// A hash of the audits that the published intervals have been through.
+    /// A hash of the audits.
     pub audits: String,
+    /// Published before the audits were these, and not examined since.
+    pub unaudited: RangeSet,
     /// The versions of what those audits read besides the view.
     pub audited: BTreeMap<String, Position>,
     /// Intervals in which a failing audit only warns.
@@ -63,12 +68,14 @@ pub struct Backfill {
     /// Empty once nothing is left. Until then, asking for it again does not start it again.
     pub asked: RangeSet,
     pub left: RangeSet,
+    /// Why it has left final intervals as they were. Those do not count as failed.
+    pub failure: Option<String>,
 }
 
-/// What `final_after` has kept out.
+/// What `final_after` and `rebuild_from` have kept out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Late {
-    /// Final intervals whose input has changed since they were computed.
+    /// Such intervals whose input has changed since they were computed.
     pub ranges: RangeSet,
     /// How many events, by the start of their interval.
     pub events: Vec<(Instant, u64)>,
@@ -139,6 +146,15 @@ impl Failures {
 
 impl Finding {
     pub const MOST_SAMPLES: usize = 12;
+}
+
+impl Backfill {
+    pub fn advance(&mut self, attempted: &RangeSet) {
+        self.left = self.left.subtract(attempted);
+        if self.left.is_empty() {
+            self.asked = RangeSet::default();
+        }
+    }
 }
 
 impl Late {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use datafusion::common::Result;
+use datafusion::common::{DataFusionError, Result};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use penstock_project::{ColumnType, Name};
-use penstock_query::{Session, is_storage_failure, message};
-use penstock_store::{Finding, Pinned, Snapshot, instants, intervals_of};
+use penstock_query::{Effort, Rows, Session, is_out_of_memory, is_storage_failure, message};
+use penstock_store::{Failures, Finding, Pinned, Snapshot, instants, intervals_of};
 use penstock_timeline::{END, Instant, NULL_TIME, Range, RangeSet, is_finite};
 
 use super::Planned;
@@ -22,6 +22,14 @@ const MOST_SPLITS: usize = 32;
 const SAMPLES_PER_INTERVAL: usize = 3;
 const LONGEST_SAMPLE: usize = 1000;
 
+/// How a query that has failed is tried once more.
+#[derive(Clone, Copy, PartialEq)]
+enum Care {
+    None,
+    Isolate,
+    Spill,
+}
+
 pub(crate) struct Examiner<'a> {
     pub session: &'a Session,
     pub view: &'a Materialized,
@@ -31,9 +39,10 @@ pub(crate) struct Examiner<'a> {
 }
 
 impl Examiner<'_> {
-    /// What fails in `ranges`. An audit that cannot be computed fails too, unless storage is why.
-    pub fn findings(&self, ranges: &RangeSet) -> Result<Vec<Finding>> {
-        let mut findings = Vec::new();
+    /// What fails in `ranges`. So does an audit that cannot be computed: as an error if memory is
+    /// why, since that may pass, and otherwise as a finding.
+    pub fn failures(&self, ranges: &RangeSet) -> Result<Failures> {
+        let mut failures = Failures::default();
         for audit in &self.view.audits.list {
             let mut finding = Finding {
                 audit: audit.name.clone(),
@@ -41,41 +50,58 @@ impl Examiner<'_> {
                 ranges: RangeSet::default(),
                 samples: Vec::new(),
             };
-            let wanted = ranges.subtract(&self.beyond_reach(audit));
-            let (mut queue, mut splits): (Vec<Range>, _) =
-                (wanted.coarsen(MOST_RANGES).iter().rev().collect(), 0..MOST_SPLITS);
-            while let Some(range) = queue.pop() {
-                let wanted = wanted.intersect(&range.into());
-                let isolates = splits.start > 0;
-                let Err(error) = self.examine(audit, range, &wanted, isolates, &mut finding) else {
+            for (ranges, error) in
+                self.examine_all(audit, &ranges.subtract(&self.beyond_reach(audit)), &mut finding)?
+            {
+                if is_out_of_memory(&error) && audit.blocks {
+                    failures.failed = failures.failed.union(&ranges);
+                    failures.error = Some(format!(
+                        "the audit `{}` needs more memory than `refresh_memory` in penstock.toml allows",
+                        audit.name
+                    ));
                     continue;
-                };
-                if is_storage_failure(&error) {
-                    return Err(error);
                 }
-                let stored =
-                    self.candidate.extent(&self.candidate.files).map(|it| self.view.intervals(it));
-                match splits
-                    .next()
-                    .and_then(|_| slices::split(self.view, Slice { range, bytes: 0 }, &stored))
-                {
-                    None if !isolates => queue.push(range),
-                    Some(parts) => queue.extend(parts.iter().rev().map(|it| it.range)),
-                    None => {
-                        finding.ranges = finding.ranges.union(&wanted);
-                        let start = wanted.hull().map(|it| it.start);
-                        finding.samples.extend(
-                            start.map(|it| {
-                                (it, format!("it cannot be computed: {}", message(&error)))
-                            }),
-                        );
-                    }
-                }
+                finding.ranges = finding.ranges.union(&ranges);
+                let why = format!("it cannot be computed: {}", message(&error));
+                finding.samples.extend(ranges.hull().map(|it| (it.start, why)));
             }
             finding.samples.truncate(Finding::MOST_SAMPLES);
-            findings.extend((!finding.ranges.is_empty()).then_some(finding));
+            failures.findings.extend((!finding.ranges.is_empty()).then_some(finding));
         }
-        Ok(findings)
+        Ok(failures)
+    }
+
+    /// Returns where the audit's query fails, as narrowly as halving finds it.
+    fn examine_all(
+        &self,
+        audit: &Planned,
+        ranges: &RangeSet,
+        finding: &mut Finding,
+    ) -> Result<Vec<(RangeSet, DataFusionError)>> {
+        let (mut errors, mut splits) = (Vec::new(), 0..MOST_SPLITS);
+        let mut queue: Vec<(Range, Care)> =
+            ranges.coarsen(MOST_RANGES).iter().rev().map(|it| (it, Care::None)).collect();
+        while let Some((range, care)) = queue.pop() {
+            let wanted = ranges.intersect(&range.into());
+            let error = match self.examine(audit, range, &wanted, care, finding) {
+                Ok(()) => continue,
+                Err(error) if is_storage_failure(&error) => return Err(error),
+                Err(error) => error,
+            };
+            let stored =
+                self.candidate.extent(&self.candidate.files).map(|it| self.view.intervals(it));
+            match slices::split(self.view, Slice { range, bytes: 0 }, &stored)
+                .filter(|_| splits.next().is_some())
+            {
+                Some(parts) => queue.extend(parts.iter().rev().map(|it| (it.range, Care::None))),
+                None if care != Care::None => errors.push((wanted, error)),
+                None => queue.push((
+                    range,
+                    if is_out_of_memory(&error) { Care::Spill } else { Care::Isolate },
+                )),
+            }
+        }
+        Ok(errors)
     }
 
     /// Where what an audit compares the view with has expired.
@@ -93,10 +119,10 @@ impl Examiner<'_> {
         audit: &Planned,
         range: Range,
         wanted: &RangeSet,
-        isolates: bool,
+        care: Care,
         finding: &mut Finding,
     ) -> Result<()> {
-        let counts = self.count(audit, range, isolates)?;
+        let counts = self.count(audit, range, care)?;
         let interval = |start: Instant| self.view.intervals(Range::new(start, start + 1));
         let failing = match audit.min_rows {
             Some(least) => {
@@ -121,7 +147,7 @@ impl Examiner<'_> {
                         zone.format_range(first)
                     )]
                 }
-                None => self.samples(audit, first)?,
+                None => self.samples(audit, first, care)?,
             };
             finding.samples.extend(samples.into_iter().map(|row| (first.start, row)));
             left = left.subtract(&first.into());
@@ -162,18 +188,19 @@ impl Examiner<'_> {
         limit.apply(audit.plan.clone(), range, pinned).map(LogicalPlanBuilder::from)
     }
 
+    fn run(&self, plan: &LogicalPlan, care: Care) -> Result<Rows> {
+        self.session
+            .run(plan, Effort { hash_joins: care != Care::Spill, ..self.session.full_effort() })
+    }
+
     /// The query's rows, by the start of their interval. Only their time is read.
-    fn count(
-        &self,
-        audit: &Planned,
-        range: Range,
-        isolates: bool,
-    ) -> Result<BTreeMap<Instant, u64>> {
-        let (rows, zone) = (self.plan(audit, range, isolates)?, self.session.lake.zone);
+    fn count(&self, audit: &Planned, range: Range, care: Care) -> Result<BTreeMap<Instant, u64>> {
+        let (rows, zone) =
+            (self.plan(audit, range, care == Care::Isolate)?, self.session.lake.zone);
         let time = audit.time.map(|at| Expr::from(rows.schema().qualified_field(at)));
         let plan: LogicalPlan = rows.project(time)?.build()?;
         let mut counts = BTreeMap::new();
-        for batch in self.session.run(&plan, self.session.full_effort())? {
+        for batch in self.run(&plan, care)? {
             let batch = batch?;
             match batch.columns().first().zip(self.view.time) {
                 Some((times, time)) if *times.data_type() == DataType::Date32 => {
@@ -192,11 +219,12 @@ impl Examiner<'_> {
         Ok(counts)
     }
 
-    fn samples(&self, audit: &Planned, interval: Range) -> Result<Vec<String>> {
-        let plan =
-            self.plan(audit, interval, true)?.limit(0, Some(SAMPLES_PER_INTERVAL))?.build()?;
-        let batches =
-            self.session.run(&plan, self.session.full_effort())?.collect::<Result<Vec<_>>>()?;
+    fn samples(&self, audit: &Planned, interval: Range, care: Care) -> Result<Vec<String>> {
+        let plan = self
+            .plan(audit, interval, care == Care::Isolate)?
+            .limit(0, Some(SAMPLES_PER_INTERVAL))?
+            .build()?;
+        let batches = self.run(&plan, care)?.collect::<Result<Vec<_>>>()?;
         let mut json = Vec::new();
         if let Err(why) = penstock_render::json_lines(&mut batches.into_iter().map(Ok), &mut json) {
             return Ok(vec![format!("its rows cannot be shown: {why}")]);

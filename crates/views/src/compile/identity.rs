@@ -89,7 +89,10 @@ impl Expansion {
             let format = if script.speaks_arrow { "arrow" } else { "json" };
             options.push(format!("command: {:?}, with {format}", script.command));
             options.extend(
-                script.depends.iter().map(|it| format!("depends: {} {:032x}", it.name, it.hash)),
+                script
+                    .depends
+                    .iter()
+                    .map(|it| format!("depends: {}, with the hash {:032x}", it.name, it.hash)),
             );
         }
         let identity = |query: u128| {
@@ -100,10 +103,10 @@ impl Expansion {
             .chain(time.map(|_| format!("intervals: {interval}, by {name}")))
             .chain(options.clone());
         let beneath =
-            self.beneath.iter().map(|(name, text)| format!("-- the view {name}:\n{text}"));
+            self.beneath.iter().map(|(name, text)| format!("/* the view {name} */\n{text}"));
         let lines = [self.text.to_string()]
             .into_iter()
-            .chain(notes.map(|it| format!("-- {it}")))
+            .chain(notes.map(|it| format!("/* {it} */")))
             .chain(beneath);
         Definition {
             hash: identity(self.hash),

@@ -38,7 +38,7 @@ pub(super) struct Outcome {
     pub rows: u64,
     pub failures: Failures,
     pub lacked_memory: bool,
-    script_failures: usize,
+    pub script_failures: usize,
 }
 
 impl Outcome {

@@ -31,7 +31,8 @@ pub(super) fn stage(
         let stays = |file: &&_| has_columns && snapshot.times(file).subtract(kept).is_empty();
         commit.remove = snapshot.files.iter().filter(|file| !stays(file)).cloned().collect();
         carry(&snapshot.with_files(commit.remove.clone()), kept, &commit.spec, &rest)?;
-        commit.changed = kept.complement();
+        commit.changed = if has_columns { kept.complement() } else { RangeSet::all() };
+        commit.ledger.floor.take_if(|_| commit.spec.time != snapshot.spec.time);
     } else {
         commit.changed = snapshot.cut(&outcome.done, &rest, &mut commit)?.union(&commit.changed);
     }

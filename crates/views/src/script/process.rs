@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
@@ -15,12 +15,42 @@ use penstock_project::Script;
 use penstock_timeline::Period;
 
 use super::ScriptFailure;
+use super::pipe::Pipe;
 
 const STDERR_KEPT: usize = 1 << 20;
 const OUTPUT_KEPT: usize = 16 << 20;
-const WATCH_EVERY: Duration = Duration::from_millis(20);
+const WATCH_EVERY: Duration = Duration::from_millis(2);
 /// A program that dies in the middle of a row has malformed output too, but its death is the news.
 const TIME_TO_DIE: Duration = Duration::from_millis(200);
+
+/// A process group, so that what a program starts is ended with it.
+struct Group(Child);
+
+impl Group {
+    /// Its leader waits for a pipe to close, which it does however Penstock ends, even by SIGKILL.
+    fn new() -> io::Result<Self> {
+        let mut leader = Command::new("/bin/sh");
+        leader.args(["-c", "read -r nothing; kill -s KILL 0"]).env_clear().process_group(0);
+        leader.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().map(Group)
+    }
+
+    fn id(&self) -> i32 {
+        self.0.id() as i32
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = killpg(Pid::from_raw(self.id()), Signal::SIGKILL);
+        let _ = self.0.wait();
+    }
+}
+
+enum End {
+    Exited(io::Result<ExitStatus>),
+    TimedOut,
+    GivenUp,
+}
 
 /// `why` is empty in the result if all went well.
 pub(super) fn run(
@@ -30,76 +60,90 @@ pub(super) fn run(
     read: impl FnOnce(&mut dyn Read) -> Result<()>,
     is_stopped: &(dyn Fn() -> bool + Sync),
 ) -> ScriptFailure {
+    let (has_ended, is_useless) = (&AtomicBool::new(false), &AtomicBool::new(false));
+    let attended = std::thread::scope(|scope| {
+        let group = Group::new()?;
+        let mut child =
+            command(script).envs(environment.iter().cloned()).process_group(group.id()).spawn()?;
+        let streams = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (Some(stdin), Some(stdout), Some(stderr)) = streams else {
+            unreachable!("all are piped")
+        };
+        let (mut stdin, stdout, stderr) = (
+            Pipe::new(stdin, has_ended)?,
+            Pipe::new(stdout, has_ended)?,
+            Pipe::new(stderr, has_ended)?,
+        );
+        let watchdog = scope.spawn(move || {
+            let end = watch(&mut child, script, is_useless, is_stopped);
+            drop(group);
+            // It may have left the group.
+            let _ = child.kill().and_then(|()| child.wait());
+            has_ended.store(true, Ordering::SeqCst);
+            end
+        });
+        let give_up = || is_useless.store(true, Ordering::SeqCst);
+        let feeder = std::thread::Builder::new().stack_size(penstock_query::STACK_BYTES);
+        let feeder =
+            feeder.spawn_scoped(scope, move || feed(&mut stdin).inspect_err(|_| give_up()));
+        let (feeder, stderr) = (feeder.inspect_err(|_| give_up())?, scope.spawn(|| end_of(stderr)));
+        let mut output = Recording { stream: stdout, start: Vec::new() };
+        let malformed = read(&mut output).inspect_err(|_| give_up());
+        let why = match (join(watchdog), join(feeder), malformed) {
+            (End::TimedOut, ..) => {
+                format!("ran past its `timeout` of {}", Period::micros(script.timeout))
+            }
+            (_, Err(error), _) => format!("cannot be given its rows: {error:#}"),
+            (End::Exited(Err(error)), ..) => format!("cannot be waited for: {error}"),
+            (End::Exited(Ok(status)), ..) if !status.success() => match status.code() {
+                Some(code) => format!("exited with status {code}"),
+                None => format!("was ended by {status}").replace("signal:", "signal"),
+            },
+            (.., Err(error)) => format!("wrote malformed output: {error:#}"),
+            (End::GivenUp, ..) => "was stopped".into(),
+            _ => String::new(),
+        };
+        io::Result::Ok(ScriptFailure { why, stderr: join(stderr), output: output.start })
+    });
+    attended.unwrap_or_else(|error| ScriptFailure {
+        why: format!("cannot be started: {error}"),
+        ..Default::default()
+    })
+}
+
+fn command(script: &Script) -> Command {
     let program = &script.command[0];
     let mut command = Command::new(if program.contains('/') {
         script.folder.join(program)
     } else {
         program.into()
     });
+    command.args(&script.command[1..]).current_dir(&script.folder);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
-        .args(&script.command[1..])
-        .current_dir(&script.folder)
-        .envs(environment.iter().cloned());
-    // In a group of its own, so that what it starts can be ended with it.
-    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = match command.spawn() {
-        Ok(child) => child,
-        Err(error) => {
-            return ScriptFailure {
-                why: format!("cannot be started: {error}"),
-                ..Default::default()
-            };
+}
+
+fn watch(
+    child: &mut Child,
+    script: &Script,
+    is_useless: &AtomicBool,
+    is_stopped: &dyn Fn() -> bool,
+) -> End {
+    let (started, mut useless_since) = (Instant::now(), None::<Instant>);
+    loop {
+        if let Some(status) = child.try_wait().transpose() {
+            return End::Exited(status);
         }
-    };
-    let group = Pid::from_raw(child.id() as i32);
-    let kill = move || _ = killpg(group, Signal::SIGKILL);
-    let streams = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-    let (Some(mut stdin), Some(stdout), Some(stderr)) = streams else {
-        unreachable!("all are piped")
-    };
-    let (started, timeout) = (Instant::now(), Duration::from_micros(script.timeout as u64));
-    std::thread::scope(|scope| {
-        let (running, has_ended) = channel::<()>();
-        let watchdog = scope.spawn(move || {
-            while has_ended.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
-                if started.elapsed() > timeout || is_stopped() {
-                    kill();
-                    return true;
-                }
-            }
-            false
-        });
-        let feeder = std::thread::Builder::new().stack_size(penstock_query::STACK_BYTES);
-        let feeder = feeder.spawn_scoped(scope, move || feed(&mut stdin).inspect_err(|_| kill()));
-        let feeder = feeder.inspect_err(|_| kill());
-        let stderr = scope.spawn(|| end_of(stderr));
-        let mut output = Recording { stream: stdout, start: Vec::new() };
-        let malformed = read(&mut output).err();
-        let since = Instant::now();
-        while malformed.is_some()
-            && since.elapsed() < TIME_TO_DIE
-            && matches!(child.try_wait(), Ok(None))
-        {
-            std::thread::sleep(WATCH_EVERY / 4);
+        useless_since =
+            useless_since.or_else(|| is_useless.load(Ordering::SeqCst).then(Instant::now));
+        if is_stopped() || useless_since.is_some_and(|it| it.elapsed() > TIME_TO_DIE) {
+            return End::GivenUp;
         }
-        let is_ended_here = malformed.is_some() && matches!(child.try_wait(), Ok(None));
-        is_ended_here.then(kill);
-        let status = child.wait();
-        kill();
-        drop(running);
-        let fed = feeder.map_err(anyhow::Error::from).and_then(join);
-        let why = match (join(watchdog), fed, status, malformed) {
-            (true, ..) => format!("ran past its `timeout` of {}", Period::micros(script.timeout)),
-            (_, Err(error), ..) => format!("cannot be given its rows: {error:#}"),
-            (_, _, Err(error), _) => format!("cannot be waited for: {error}"),
-            (_, _, Ok(status), _) if !status.success() && !is_ended_here => {
-                format!("failed with {status}")
-            }
-            (.., Some(error)) => format!("wrote malformed output: {error:#}"),
-            _ => String::new(),
-        };
-        ScriptFailure { why, stderr: join(stderr), output: output.start }
-    })
+        if started.elapsed() > Duration::from_micros(script.timeout as u64) {
+            return End::TimedOut;
+        }
+        std::thread::sleep(WATCH_EVERY.max(started.elapsed() / 100).min(TIME_TO_DIE / 4));
+    }
 }
 
 fn join<T>(thread: ScopedJoinHandle<T>) -> T {
