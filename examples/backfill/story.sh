@@ -50,7 +50,6 @@ penstock sql "SELECT * FROM dollars_daily" --format csv >halfway.csv
 
 say "The next server takes the backfill up by itself."
 serve second_server.log
-penstock wait dollars_daily --through 2024-03-31 --timeout 60s
 penstock wait dollars_monthly --through 2024-04-01 --timeout 60s
 penstock sql "$total"
 

@@ -272,8 +272,8 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
+        // Its threads are joined, as detaching them while they end can crash; see `Caller::spawn`.
+        let runtime = self.0.take();
+        let _ = Caller::spawn(move || drop(runtime));
     }
 }

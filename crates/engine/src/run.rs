@@ -77,10 +77,10 @@ impl Engine {
             self.apply_definition(at, loader, stored)?;
             loader.flush(stored, &writer.tables[at].intake, self.timekeeper.read().now)?;
             match reparse {
-                _ if table.is_its_files() => {
+                Some(range) => loader.reparse(stored, &range.into()),
+                None if table.is_its_files() => {
                     loader.reload(stored, self.folder.matching(&table.files)?)
                 }
-                Some(range) => loader.reparse(stored, &range.into()),
                 None => loader.replay(stored),
             }
         });

@@ -74,6 +74,17 @@ impl Caller {
     pub fn thread() -> std::thread::Builder {
         std::thread::Builder::new().stack_size(STACK_BYTES)
     }
+
+    /// Such a thread, which nobody joins. It does not end before it is detached: glibc can read the
+    /// freed stack of one that ends just then (its bug 19951).
+    pub fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+        let (_attached, detached) = std::sync::mpsc::channel::<()>();
+        let thread = Self::thread().spawn(move || {
+            work();
+            let _ = detached.recv();
+        });
+        thread.map(drop)
+    }
 }
 
 impl Engine {
@@ -254,7 +265,7 @@ impl Engine {
             let behind = |why| Caveat::Behind {
                 relation: name.to_string(),
                 why,
-                is_served: self.serving.is_some(),
+                needs_run: self.serving.is_none() && !forecast.standings[&name].is_withdrawn,
             };
             let is_scanned = |is_live| scanned.contains(&(name.clone(), is_live));
             if is_scanned(true) || is_scanned(false) {

@@ -209,7 +209,7 @@ impl Engine {
                 })
             }
             Some(why) if schedule.resting.meets(&state.published) => {
-                Some(format!("stale, as its restatement failed: {why}"))
+                Some(format!("stale, with its earlier rows: {why}"))
             }
             Some(why) => Some(format!("failed: {why}")),
             _ if due.is_empty() => {

@@ -148,6 +148,7 @@ impl<'a> Migration<'a> {
                     found @ 1.. if !self.table.is_keyed() && column.generated.is_none() => {
                         format!("add the column {name}, filled from `_extra` where {found} earlier rows have it")
                     }
+                    _ if self.table.is_its_files() => format!("add the column {name}, filled from the table's files"),
                     _ if is_computed(column) => format!("add the column {name}, computed for earlier rows"),
                     _ => format!("add the column {name}, NULL in earlier rows"),
                 });

@@ -9,7 +9,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, not};
 use arrow::datatypes::Int64Type;
-use penstock_project::hidden;
+use penstock_project::{Format, hidden};
 use penstock_store::{TableWriter, Written, instants, ranges_of};
 use penstock_timeline::RangeSet;
 
@@ -50,6 +50,14 @@ fn divide(batch: &RecordBatch, chosen: impl FnMut(usize) -> bool) -> Result<[Rec
 }
 
 impl Loader<'_> {
+    /// Whether a record is CSV that was stored before headers were kept, and so cannot be read.
+    fn lacks_header(&self, rows: &RecordBatch, source: &str, row: usize) -> bool {
+        let by_name = || Format::from_path(rows[source].as_string::<i32>().value(row).as_ref());
+        rows[hidden::HEADER].is_null(row)
+            && !self.table.input.headerless
+            && self.table.input.format.or_else(by_name) == Some(Format::Csv)
+    }
+
     /// Stores the rejected records that now pass. The others stay, with today's reason.
     pub fn replay(&self, stored: &mut Stored) -> Result<ReplayReport> {
         self.complete(stored)?;
@@ -65,7 +73,10 @@ impl Loader<'_> {
             let (mut staying, mut has_changed) = (Vec::new(), false);
             for batch in rejected.read(file)? {
                 let batch = batch?;
-                let [text, not_text] = divide(&batch, |row| batch[hidden::RAW_BYTES].is_null(row))?;
+                let [text, unreadable] = divide(&batch, |row| {
+                    batch[hidden::RAW_BYTES].is_null(row)
+                        && !self.lacks_header(&batch, "source", row)
+                })?;
                 let kept = Kept {
                     raw: &text["raw"],
                     header: &text[hidden::HEADER],
@@ -81,9 +92,9 @@ impl Loader<'_> {
                 };
                 let reread = kept.reread(&maker, table, is_outdated)?;
                 report.count(&reread);
-                report.rejected += not_text.num_rows() as u64;
+                report.rejected += unreadable.num_rows() as u64;
                 has_changed |= *reread.rejects["reason"] != *text["reason"];
-                staying.extend([reread.rejects, not_text]);
+                staying.extend([reread.rejects, unreadable]);
                 match &mut upserts {
                     Some(upserts) => upserts.rows.push(reread.rows),
                     None => rows.push(sequence, maker.arriving(reread.rows)?)?,
@@ -148,7 +159,10 @@ impl Loader<'_> {
                 let batch = batch?;
                 let times = instants(batch.column(time), maker.zone);
                 let [within, outside] = divide(&batch, |row| ranges.contains(times[row]))?;
-                let [old, without_raw] = divide(&within, |row| within[hidden::RAW].is_valid(row))?;
+                let [old, without_raw] = divide(&within, |row| {
+                    within[hidden::RAW].is_valid(row)
+                        && !self.lacks_header(&within, hidden::SOURCE, row)
+                })?;
                 let arrived_at = &old[hidden::INGESTED_AT];
                 let no_line: ArrayRef =
                     new_null_array(&arrow::datatypes::DataType::Int64, old.num_rows());

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Error, Result, ensure};
 use penstock_engine::{Engine, LoadSource, Progress, RunReport, Service, parse_time};
 use penstock_project::{Name, OnChange};
-use penstock_timeline::{END, NULL_TIME, Range, Zone};
+use penstock_timeline::{BEGINNING, END, NULL_TIME, Range, Zone};
 use serde::{Deserialize, Serialize};
 
 use crate::arguments::{Backfill, Replay, ReportFormat, Times};
@@ -162,7 +162,8 @@ impl Times {
         let read =
             |text: &Option<String>, or| text.as_ref().map_or(Ok(or), |it| parse_time(it, zone));
         let range = Range::new(
-            read(&self.from, NULL_TIME).map_err(Error::msg)?,
+            read(&self.from, if self.to.is_some() { BEGINNING } else { NULL_TIME })
+                .map_err(Error::msg)?,
             read(&self.to, END).map_err(Error::msg)?,
         );
         ensure!(!range.is_empty(), "--to must be after --from, as it is left out");

@@ -50,7 +50,7 @@ pub fn caveats(caveats: &[Caveat], zone: Zone) -> String {
                 if *has_live { format!("; {view}_live has it now") } else { String::new() };
             format!("note: {view} leaves out {}{instead}", open_intervals(open, zone))
         }
-        Caveat::Behind { relation, why, is_served: true } => {
+        Caveat::Behind { relation, why, needs_run: false } => {
             format!("note: {relation} is not up to date: {why}")
         }
         Caveat::Behind { relation, why, .. } => {

@@ -81,7 +81,7 @@ async fn ingest(
         let _ = done.send(receipt);
     };
     match cost {
-        Cost::Commit => drop(Caller::thread().spawn(work).map_err(Failure::internal)?),
+        Cost::Commit => Caller::spawn(work).map_err(Failure::internal)?,
         _ => drop(tokio::task::spawn_blocking(work)),
     }
     outcome.await.map_err(Failure::internal)

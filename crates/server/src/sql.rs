@@ -103,7 +103,7 @@ pub(crate) async fn answer(
             false => Failure::new(Code::QueryFailed, error),
         }));
     };
-    Caller::thread().spawn(work).map_err(Failure::internal)?;
+    Caller::spawn(work).map_err(Failure::internal)?;
 
     // Planning cannot be interrupted, so the caller does not wait for it past the limit.
     let body = tokio::time::timeout_at(

@@ -170,6 +170,8 @@ impl Refresh<'_> {
         report.lacked_memory |= failures.error.is_some();
         failures.findings = waive(failures.findings, &examined, &mut state.waived);
         failures.failed = failures.failed.union(&failures.blocked_by_audits());
+        // What is not published has nothing to warn of.
+        failures.forget(&RangeSet::default(), &failures.failed.intersect(&outcome.done));
         failures.add(outcome.failures.clone());
         report.failures.add(failures.clone());
 

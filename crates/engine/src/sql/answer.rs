@@ -30,7 +30,7 @@ pub struct Answer {
 /// Something that the rows leave out.
 pub enum Caveat {
     Open { view: String, open: Open, has_live: bool },
-    Behind { relation: String, why: String, is_served: bool },
+    Behind { relation: String, why: String, needs_run: bool },
     Rejected { count: u64, first: RejectNote },
 }
 

@@ -82,6 +82,8 @@ pub(super) fn drift(table: &Table, stored: &PinnedTable) -> Vec<Drift> {
         count,
     };
     let mut all: Vec<Drift> = extras.0.into_iter().map(drift).collect();
+    // A keyed table's earlier changes are never filled.
+    all.retain(|it| !(it.is_declared && table.is_keyed()));
     all.sort_by_key(|it| std::cmp::Reverse(it.count));
     all
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use penstock_project::Name;
+use penstock_project::{Diagnostic, Name};
 use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,14 @@ impl Engine {
     /// What a table or a materialized view lacks before `through`.
     pub fn outstanding(&self, relation: &str, through: Instant) -> Result<Outstanding> {
         let state = self.state()?;
+        let (name, known) =
+            (Name::parse(relation), self.project.definitions.tables.iter().map(|it| &it.name));
+        let known: Vec<&Name> = known.chain(self.views.iter().map(|it| &it.name)).collect();
+        if !known.contains(&&name) {
+            let error =
+                Diagnostic::new(format!("`{relation}` is not a table or a materialized view"));
+            return Err(error.suggest(relation, known.iter().map(|it| it.to_string())).into());
+        }
         let (ranges, held_back_by) = match self.table_named(relation) {
             Ok(at) => {
                 let status = self.table_status(at, &state)?;
@@ -52,8 +60,11 @@ impl Engine {
                     .map(|(at, _)| self.table_status(at, &state))
                     .collect::<Result<Vec<_>>>()?;
                 let unread = unread.into_iter().find_map(|it| it.held_back_by);
-                let lacking =
-                    if schedule.is_rebuild || unread.is_some() { RangeSet::all() } else { lacking };
+                let lacking = if schedule.is_rebuild || schedule.is_withdrawn || unread.is_some() {
+                    RangeSet::all()
+                } else {
+                    lacking
+                };
                 let status = self.view_status(at, &state.derived[at], &forecast);
                 let why = status
                     .held_back_by

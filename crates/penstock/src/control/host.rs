@@ -31,7 +31,7 @@ impl Socket {
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let service = service.clone();
-                let _ = Caller::thread().spawn(move || {
+                let _ = Caller::spawn(move || {
                     let outcome = attend(&stream, &service);
                     let _ = send(
                         &stream,

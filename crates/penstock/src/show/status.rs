@@ -61,13 +61,14 @@ fn remarks(relation: &RelationStatus, zone: Zone) -> impl Iterator<Item = String
         .kept_before
         .map(|it| format!("before {}, as an earlier definition published it", zone.format(it.0)));
     let is_final = relation.final_before.map(|it| format!("final before {}", zone.format(it.0)));
-    let late = relation.late.as_ref().map(|late| match late.events {
-        0 => {
-            format!("the input of {} has changed since it became final", spans(&late.ranges, zone))
-        }
-        events => {
-            format!("leaves out {} of {}", count(events, "late event"), spans(&late.ranges, zone))
-        }
+    let late = relation.late.as_ref().map(|late| {
+        let events =
+            (late.events > 0).then(|| format!(", with {}", count(late.events, "late event")));
+        format!(
+            "leaves out what has changed in its input for {}{}",
+            spans(&late.ranges, zone),
+            events.unwrap_or_default()
+        )
     });
     let backfill = relation.backfill.as_ref().map(|it| {
         format!("a backfill is {}% done; left: {}", it.percent_done, spans(&it.left, zone))

@@ -33,10 +33,12 @@ impl Walk<'_> {
                 let keeps_nulls_apart = |reach: &TimeMap| {
                     reach.earliest.is_some() || partition.is_some() || params.order_by[0].nulls_first
                 };
+                let is_running_total = frame.as_ref().is_some_and(|(key, reach)| self.by_key(bound, key, reach, input).is_some());
                 let frame = frame.as_ref().filter(|(_, reach)| keeps_nulls_apart(reach));
                 let frame = frame.and_then(|(key, reach)| self.by_key(bound, key, reach, input));
                 let bounds: Vec<Bound> = frame.into_iter().chain(partition).collect();
                 match bounds.is_empty() {
+                    true if is_running_total => Err(format!("the window `{}() OVER …` runs over all time, and needs ORDER BY … NULLS FIRST to go interval by interval", call.fun.name())),
                     true => Err(format!(
                         "the window `{}() OVER …` is not partitioned by time, and has no RANGE of time",
                         call.fun.name()

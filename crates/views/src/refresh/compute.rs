@@ -7,7 +7,7 @@ use anyhow::Result;
 use penstock_query::{Effort, conform, is_out_of_memory, is_storage_failure, message};
 use penstock_store::threads::{lock, on_threads};
 use penstock_store::{DataFile, Failures, Snapshot, TableWriter, Written};
-use penstock_timeline::RangeSet;
+use penstock_timeline::{Range, RangeSet};
 
 use super::Refresh;
 use crate::script::Failure;
@@ -142,7 +142,11 @@ impl Computation<'_> {
             anyhow::Ok(writer.push(rows, batch)?)
         };
         if let Some(step) = &view.step {
-            if let Err(failure) = step.pipe(session, view, slice.range, batches, keep)? {
+            let with_rows =
+                self.occupied.intersect(&slice.range.into()).subtract(&Range::NULL.into()).hull();
+            if let Err(failure) =
+                step.pipe(session, view, with_rows.unwrap_or(slice.range), batches, keep)?
+            {
                 return Ok(Err(failure));
             }
         } else {
