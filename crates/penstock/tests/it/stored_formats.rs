@@ -80,3 +80,26 @@ fn format_2_opens_and_continues() {
     assert_eq!(days("daily"), "7,100,53,1000,5000");
     assert_eq!(project.rows("SELECT count(*) FROM system.runs WHERE kind = 'expiry'"), ["1"]);
 }
+
+/// With a previous definition, kept intervals, a failing audit, two schemas and a CSV reject.
+#[test]
+fn format_3_opens_and_continues() {
+    let project = copy_of("format-3");
+    let days = || project.rows("SELECT n FROM daily ORDER BY day").join(",");
+    assert_eq!(days(), "1,20");
+    let columns =
+        "SELECT column_name FROM system.schema_versions WHERE position = 2 ORDER BY version";
+    assert_eq!(project.rows(columns), ["count", "n"]);
+    let status = project.open(Access::Read).unwrap().status().unwrap().relations;
+    assert_eq!((&*status[0].drift[0].field, status[0].drift[0].count), ("plan", 3));
+    assert!(status[1].audits[0].samples[0].contains("-40") && status[1].kept_before.is_some());
+
+    let definitions = fs::read_to_string(project.path("project.sql")).unwrap();
+    project.write("project.sql", definitions.replace("n < 100", "n < 1000"));
+    let engine = project.open(Access::Write).unwrap();
+    assert_eq!(engine.replay("events", None, &()).unwrap().accepted, 1);
+    assert!(!engine.run(&()).unwrap().views[0].was_rebuilt);
+    assert_eq!(days(), "1,5020");
+    engine.rollback("daily").unwrap();
+    assert_eq!(days(), "1,2");
+}
