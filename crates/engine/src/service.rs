@@ -1,11 +1,8 @@
 //! A project that is being served: an engine, its background threads, and the change from one
 //! set of definitions to the next.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -15,7 +12,8 @@ use penstock_store::threads::lock;
 use tokio::sync::watch;
 
 use crate::evolve::TableChange;
-use crate::{Access, Caller, Engine, Host, RunReport, Status, Stop};
+use crate::periodic::Periodic;
+use crate::{Access, Engine, Host, RunReport, Status, Stop};
 
 const FLUSH_CHECK: Duration = Duration::from_millis(20);
 const PASS_CHECK: Duration = Duration::from_millis(100);
@@ -264,39 +262,5 @@ impl Service {
         self.engine().winding_down.cancel();
         self.wind_down(&mut lock(&self.running))
             .context("the last flush failed; the events stay in the log for the next start")
-    }
-}
-
-/// A job that runs again and again on a thread of its own, until this is dropped.
-struct Periodic {
-    stop: Option<Sender<()>>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Periodic {
-    fn start(
-        period: Duration,
-        mut job: impl FnMut() -> Result<()> + Send + 'static,
-    ) -> Result<Self> {
-        let (stop, stopped) = channel();
-        let thread = Caller::thread().spawn(move || {
-            loop {
-                // A bug in one round must not end the job for good. The panic has been printed.
-                if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(&mut job)) {
-                    tracing::error!("{error:#}");
-                }
-                if stopped.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
-                    return;
-                }
-            }
-        })?;
-        Ok(Periodic { stop: Some(stop), thread: Some(thread) })
-    }
-}
-
-impl Drop for Periodic {
-    fn drop(&mut self) {
-        self.stop = None;
-        let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -5,6 +5,7 @@ mod cases;
 mod commands;
 mod control;
 mod demo;
+mod executor;
 mod output;
 mod progress;
 mod serve;
@@ -22,8 +23,9 @@ use penstock_engine::{Access, Caller, Engine, Host};
 use penstock_project::SETTINGS_FILE;
 
 use arguments::{Arguments, Command};
-use commands::{Executor, Order, Outcome};
+use commands::{Order, Outcome};
 use control::Client;
+use executor::Executor;
 use progress::Bars;
 use shell::Backend;
 

@@ -12,10 +12,12 @@ mod refresh;
 mod schedule;
 mod script;
 mod slices;
+mod standing;
 
 pub use compile::compile;
 pub use live::{Live, Partials};
 pub use materialized::{Definition, Materialized, Scan, ViewTime};
 pub use refresh::{Refresh, RefreshReport, can_carry};
-pub use schedule::{Schedule, Standing, Standings, closes_at};
+pub use schedule::Schedule;
 pub use slices::input_bytes;
+pub use standing::{Standing, Standings, closes_at};

@@ -11,7 +11,8 @@ use penstock_engine::{Caller, Progress, Service, Statement};
 use serde_json::value::RawValue;
 
 use super::{RELEASE, Reply, Request, receive, send, socket_path};
-use crate::commands::{Executor, Outcome};
+use crate::commands::Outcome;
+use crate::executor::Executor;
 use crate::show;
 
 /// Takes commands until it is dropped.
