@@ -88,7 +88,7 @@ def assert_same_rows(found, expected, what=""):
 
 def assert_read_by_all(project, name, rows, where=None):
     """Penstock and each outside reader find those of `rows` that pass the filter."""
-    expected = pa.Table.from_pylist([row for row in rows if not where or where.keeps(row)])
+    expected = pa.Table.from_pylist(rows).filter([not where or where.keeps(row) for row in rows])
     assert_same_rows(project.sql(f"SELECT * FROM {name} WHERE {where or 'true'}"), expected, name)
     for reader, read in READERS.items():
         assert_same_rows(read(project.table(name), where), expected, f"{name} by {reader}")
