@@ -15,8 +15,9 @@ from bench.report import Result, medians
 from bench.server import Server, serve, wait_for
 
 END = datetime(2026, 3, 31, tzinfo=UTC)
-# The other views depend on this one, which has a row for each auction.
-BACKFILL = ("backfill", "ad_events", "--from", "2026-03-01", "--to", f"{END:%Y-%m-%d}")
+# The other views depend on this one, which has a row for each auction. A few auctions fall just
+# outside the 30 days.
+BACKFILL = ("backfill", "ad_events", "--from", "2026-02-28", "--to", "2026-04-01")
 
 
 def month(bench: Bench) -> Example:

@@ -29,7 +29,11 @@ def audits(bench: Bench) -> list[Result]:
     loaded = bench.loaded(backfills.month(bench).only("auctions").waiting("auctions", wait))
     with bench.duckdb() as db:
         check.attach(db, loaded.folder, "auctions")
-        expected = {query: check.Digest.of(db, query) for query in [ROLLUP, ROWS]}
+        closed = f"(FROM auctions WHERE ts < '{backfills.END.isoformat()}')"
+        expected = {
+            query: check.Digest.of(db, query.replace("FROM auctions", f"FROM {closed}"))
+            for query in [ROLLUP, ROWS]
+        }
 
         def refresh(query: str, options: str) -> float:
             project = bench.copy(loaded).folder

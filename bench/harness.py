@@ -48,6 +48,8 @@ class Bench:
             (os.link if is_fixed else shutil.copy2)(source, target)
 
         folder = shutil.copytree(project.folder, self.emptied(name), copy_function=link_or_copy)
+        # Linking changes a file's stamp, and no timed run should pay for reading it again.
+        self.penstock.output(folder, "run")
         os.sync()
         return replace(project, folder=folder)
 

@@ -16,6 +16,9 @@ use crate::value::boolean;
 use crate::value::number::{self, Misfit};
 use crate::value::time::TimeParser;
 
+/// The last that rounds to a finite REAL.
+const LARGEST_REAL: f64 = (f32::MAX as f64 + (1u128 << 103) as f64).next_down();
+
 /// The columns of a row, or the fields of a struct.
 pub(crate) struct Record {
     pub members: Vec<Member>,
@@ -118,7 +121,7 @@ impl Column {
             ColumnType::SmallInt => integer(16),
             ColumnType::Int => integer(32),
             ColumnType::BigInt => integer(64),
-            ColumnType::Real => Values::Float { values: Vec::new(), largest: f32::MAX.into() },
+            ColumnType::Real => Values::Float { values: Vec::new(), largest: LARGEST_REAL },
             ColumnType::Double => Values::Float { values: Vec::new(), largest: f64::MAX },
             &ColumnType::Decimal { precision, scale } => {
                 Values::Decimal { values: Vec::new(), scale, limit: 10u128.pow(precision.into()) }

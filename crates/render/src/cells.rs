@@ -7,13 +7,14 @@ use arrow::json::writer::{EncoderOptions, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use crate::Batches;
+use crate::values::{self, EarlyTimes};
 
 /// Hands `visit` each row's cells as text.
 pub fn each_row(
     batches: Batches,
     mut visit: impl FnMut(&[Option<String>]) -> io::Result<()>,
 ) -> Result<()> {
-    let options = EncoderOptions::default().with_explicit_nulls(true);
+    let options = values::options();
     for batch in batches {
         let batch = batch?;
         let columns = batch.schema_ref().fields().iter().zip(batch.columns());
@@ -53,6 +54,12 @@ fn printer<'a>(
             json.clear();
             encoder.encode(row, &mut json);
             text.push_str(str::from_utf8(&json)?);
+            Ok(())
+        }));
+    }
+    if let Some(times) = EarlyTimes::of(array) {
+        return Ok(Box::new(move |row, text| {
+            text.push_str(&times.text(row));
             Ok(())
         }));
     }

@@ -1,30 +1,24 @@
 use std::io::Write;
-
 use std::sync::Arc;
 
 use anyhow::Result;
-use arrow::array::{Array, AsArray, Float64Array};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, FieldRef, Float64Type};
-use arrow::error::ArrowError;
-use arrow::json::writer::{
-    Encoder, EncoderFactory, EncoderOptions, LineDelimited, NullableEncoder, WriterBuilder,
-    make_encoder,
-};
+use arrow::json::writer::{LineDelimited, WriterBuilder, make_encoder};
 
 use crate::Batches;
+use crate::values::{self, Values};
 
 pub fn json_lines(batches: Batches, out: &mut impl Write) -> Result<()> {
-    lines(WriterBuilder::new(), batches, out)
+    lines(Values::shown(), batches, out)
 }
 
-/// For rows that are to be read again: a float that JSON has no number for is text, and not null.
+/// For rows that are to be read again. A float that JSON has no number for is text, and not null,
+/// and a column with [`crate::JSON_MARK`] is written as the values that it holds.
 pub fn exact_json_lines(batches: Batches, out: &mut impl Write) -> Result<()> {
-    lines(WriterBuilder::new().with_encoder_factory(Arc::new(SpelledFloats)), batches, out)
+    lines(Arc::new(Values { is_exact: true }), batches, out)
 }
 
-fn lines(builder: WriterBuilder, batches: Batches, out: &mut impl Write) -> Result<()> {
-    let builder = builder.with_explicit_nulls(true);
+fn lines(values: Arc<Values>, batches: Batches, out: &mut impl Write) -> Result<()> {
+    let builder = WriterBuilder::new().with_explicit_nulls(true).with_encoder_factory(values);
     for batch in batches {
         let mut writer = builder.clone().build::<_, LineDelimited>(Vec::new());
         writer.write(&batch?)?;
@@ -33,40 +27,9 @@ fn lines(builder: WriterBuilder, batches: Batches, out: &mut impl Write) -> Resu
     Ok(())
 }
 
-#[derive(Debug)]
-struct SpelledFloats;
-
-struct Spelling(Float64Array);
-
-impl EncoderFactory for SpelledFloats {
-    fn make_default_encoder<'a>(
-        &self,
-        _: &'a FieldRef,
-        array: &'a dyn Array,
-        _: &'a EncoderOptions,
-    ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
-        let floats =
-            array.data_type().is_floating().then(|| cast(array, &DataType::Float64)).transpose()?;
-        let floats = floats.map(|it| it.as_primitive::<Float64Type>().clone());
-        let unusual = floats.filter(|it| it.values().iter().any(|value| !value.is_finite()));
-        Ok(unusual.map(|it| NullableEncoder::new(Box::new(Spelling(it)), array.nulls().cloned())))
-    }
-}
-
-impl Encoder for Spelling {
-    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-        let _ = match self.0.value(row) {
-            f64::INFINITY => write!(out, "\"Infinity\""),
-            f64::NEG_INFINITY => write!(out, "\"-Infinity\""),
-            value if value.is_nan() => write!(out, "\"NaN\""),
-            value => write!(out, "{value:?}"),
-        };
-    }
-}
-
 /// Each row as an array, with commas between the rows.
 pub fn json_arrays(batches: Batches, out: &mut impl Write) -> Result<()> {
-    let (options, mut before_row) = (EncoderOptions::default().with_explicit_nulls(true), "[");
+    let (options, mut before_row) = (values::options(), "[");
     for batch in batches {
         let (batch, mut text) = (batch?, Vec::new());
         let columns = batch.schema_ref().fields().iter().zip(batch.columns());

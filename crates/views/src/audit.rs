@@ -1,6 +1,7 @@
 //! Every audit becomes a query over the view, as it would be once the new rows were published.
 
 mod examine;
+mod sieve;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use penstock_store::instants;
 use penstock_timeline::{Bucket, TimeMap};
 
 pub(crate) use examine::Examiner;
+pub(crate) use sieve::Sieve;
 
 use crate::analysis::Lineage;
 use crate::compile::identity::{Expansion, PlainViews, hash};
@@ -36,6 +38,7 @@ struct Planned {
     /// Gives the offending rows; or with `min_rows`, the rows to count.
     plan: LogicalPlan,
     min_rows: Option<u64>,
+    unique: Option<Vec<String>>,
     scans: Vec<Scan>,
     /// The column that tells which interval a row is about.
     time: Option<usize>,
@@ -121,7 +124,17 @@ impl Planned {
                 .help("for a subquery, write CREATE AUDIT"));
         }
         let min_rows = if let AuditRule::MinRows(least) = audit.rule { Some(least) } else { None };
-        Ok(Planned { name: audit.name.clone(), blocks: audit.blocks, plan, min_rows, scans, time })
+        let unique =
+            if let AuditRule::Unique(columns) = &audit.rule { Some(columns.clone()) } else { None };
+        Ok(Planned {
+            name: audit.name.clone(),
+            blocks: audit.blocks,
+            plan,
+            min_rows,
+            unique,
+            scans,
+            time,
+        })
     }
 }
 

@@ -165,7 +165,13 @@ impl Refresh<'_> {
         let standing = schedule.unaudited().union(&beside.intersect(&schedule.auditable));
         let examined = outcome.done.union(&standing);
         let candidate = Arc::new(snapshot.after(&commit));
-        let examiner = Examiner { session: self.session, view, candidate, inputs: self.inputs };
+        let examiner = Examiner {
+            session: self.session,
+            view,
+            candidate,
+            inputs: self.inputs,
+            sieved: &outcome.sieved,
+        };
         let mut failures = examiner.failures(&examined)?;
         report.lacked_memory |= failures.error.is_some();
         failures.findings = waive(failures.findings, &examined, &mut state.waived);

@@ -14,8 +14,9 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::reader::StreamReader;
 use datafusion::common::DataFusionError;
 use penstock_decode::{Chunker, Decoded, Decoder, Layout, Piece, Target};
-use penstock_project::{Diagnostic, InputOptions, Member, Script, Site};
+use penstock_project::{ColumnType, Diagnostic, InputOptions, Member, Script, Site};
 use penstock_query::{Session, conform};
+use penstock_render::JSON_MARK;
 use penstock_store::{instants, intervals_of};
 use penstock_timeline::{Instant, Range, Zone};
 
@@ -77,8 +78,19 @@ impl Step {
                 site.error(format!("`{}` is BINARY, which JSON cannot carry", binary.name()));
             return Err(error.help("set format = 'arrow'"));
         }
+        let is_json = |name: &String| {
+            members.iter().any(|it| it.name == *name && it.kind == ColumnType::Json)
+        };
+        let takes = selected.fields().iter().map(|field| {
+            let mark =
+                is_json(field.name()) && field.data_type().is_string() && !script.speaks_arrow;
+            Field::clone(field).with_metadata(
+                mark.then(|| (JSON_MARK.0.into(), JSON_MARK.1.into())).into_iter().collect(),
+            )
+        });
+        let takes = Arc::new(Schema::new(takes.collect::<Vec<_>>()));
         let target = Target { members, time: None, options: InputOptions::default(), zone };
-        Ok(Step { script: script.clone(), takes: selected.clone(), gives, target })
+        Ok(Step { script: script.clone(), takes, gives, target })
     }
 
     /// Hands `keep` the program's rows. The outer error is that of `keep`. With no rows to give

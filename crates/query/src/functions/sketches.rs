@@ -175,7 +175,7 @@ impl Accumulator for Sketch {
         let Some(union) = self.union.as_mut().filter(|_| !self.merges) else {
             return self.merge_batch(arguments);
         };
-        // Values are hashed as the library's other languages hash them.
+        // Values are hashed as the library's other languages hash them, which skip empty text.
         let values = &arguments[0];
         match values.data_type() {
             kind if kind.is_floating() => {
@@ -201,7 +201,7 @@ impl Accumulator for Sketch {
                     cast(values, &DataType::Utf8View)?
                 };
                 let bytes = cast(&text, &DataType::BinaryView)?;
-                let bytes = bytes.as_binary_view().iter().flatten();
+                let bytes = bytes.as_binary_view().iter().flatten().filter(|it| !it.is_empty());
                 bytes.for_each(|it| union.update_value(raw_bytes::from_slice(it)));
             }
         }

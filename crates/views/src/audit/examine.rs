@@ -36,6 +36,8 @@ pub(crate) struct Examiner<'a> {
     /// The view as it would be.
     pub candidate: Arc<Snapshot>,
     pub inputs: &'a Standings,
+    /// Known to pass `unique`.
+    pub sieved: &'a RangeSet,
 }
 
 impl Examiner<'_> {
@@ -50,8 +52,10 @@ impl Examiner<'_> {
                 ranges: RangeSet::default(),
                 samples: Vec::new(),
             };
+            let spared =
+                if audit.unique.is_some() { self.sieved.clone() } else { self.beyond_reach(audit) };
             for (ranges, error) in
-                self.examine_all(audit, &ranges.subtract(&self.beyond_reach(audit)), &mut finding)?
+                self.examine_all(audit, &ranges.subtract(&spared), &mut finding)?
             {
                 if is_out_of_memory(&error) && audit.blocks {
                     failures.failed = failures.failed.union(&ranges);

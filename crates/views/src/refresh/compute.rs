@@ -10,6 +10,7 @@ use penstock_store::{DataFile, Failures, Snapshot, TableWriter, Written};
 use penstock_timeline::{Range, RangeSet};
 
 use super::Refresh;
+use crate::audit::Sieve;
 use crate::script::Failure;
 use crate::slices::{self, Limit, Slice};
 
@@ -35,6 +36,8 @@ pub(super) struct Outcome {
     pub done: RangeSet,
     pub files: Vec<DataFile>,
     pub touched: RangeSet,
+    /// Known to pass `unique`.
+    pub sieved: RangeSet,
     pub rows: u64,
     pub failures: Failures,
     pub lacked_memory: bool,
@@ -58,8 +61,13 @@ struct Work {
     outcome: Outcome,
 }
 
-/// The rows that were written and their count, or why there are none.
-type Attempt = Result<(Written, u64), Failure>;
+struct Computed {
+    written: Written,
+    rows: u64,
+    is_sieved: bool,
+}
+
+type Attempt = Result<Computed, Failure>;
 
 impl Computation<'_> {
     /// Takes slices from the front of `queue`.
@@ -136,9 +144,10 @@ impl Computation<'_> {
         };
         let writer =
             TableWriter::new(self.snapshot, &view.spec).one_of(session.threads / effort.threads);
-        let mut rows = 0;
+        let (mut rows, mut sieve) = (0, Sieve::of(view));
         let mut keep = |batch: arrow::array::RecordBatch| {
             rows += batch.num_rows() as u64;
+            sieve.add(&batch);
             anyhow::Ok(writer.push(rows, batch)?)
         };
         if let Some(step) = &view.step {
@@ -158,13 +167,16 @@ impl Computation<'_> {
             }
         }
         let order = slice.range.start.abs_diff(i64::MIN);
-        Ok(Ok((writer.finish_into(self.rest, order, effort.threads)?, rows)))
+        let written = writer.finish_into(self.rest, order, effort.threads)?;
+        Ok(Ok(Computed { written, rows, is_sieved: sieve.clears() }))
     }
 
     fn settle(&self, outcome: &mut Outcome, slice: Slice, attempt: Attempt) -> Result<()> {
         self.refresh.progress.advance(slice.bytes);
         let failure = match attempt {
-            Ok((written, rows)) => {
+            Ok(Computed { written, rows, is_sieved }) => {
+                outcome.sieved =
+                    outcome.sieved.union(&is_sieved.then_some(slice.range).into_iter().collect());
                 outcome.done = outcome.done.union(&slice.range.into());
                 outcome.touched = outcome.touched.union(&written.touched);
                 outcome.files.extend(written.files);
