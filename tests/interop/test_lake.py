@@ -8,7 +8,7 @@ from deltalake import DeltaTable
 from project import json_lines
 from readers import READERS, Filter, assert_same_rows
 
-HIDDEN = {"_ingested_at", "_source", "_extra", "_raw", "_load", "_raw_bytes"}
+HIDDEN = {"_ingested_at", "_source", "_extra", "_raw", "_load", "_raw_bytes", "_header"}
 NOTES = """
 CREATE TABLE ops.notes (ts TIMESTAMP NOT NULL, n BIGINT) WITH (time = 'ts', keep_raw = true);
 CREATE MATERIALIZED VIEW ops.daily AS

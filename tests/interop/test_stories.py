@@ -135,7 +135,7 @@ def test_a_new_field_is_adopted_after_the_fact(play):
     story.assert_holds("coupons_daily", f"{coupons} GROUP BY 1, 2")
 
     drifted = story.value("SELECT count(coupon) FROM orders WHERE cents > 0")
-    assert f"coupon ({drifted})" in story.output
+    assert f"coupon ({drifted} rows)" in story.output
     assert story.value("SELECT count(*) FROM orders WHERE cents = 0") > 0
     assert story.project.jsonl("SELECT * FROM orders_rejected") == []
 

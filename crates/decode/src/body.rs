@@ -72,10 +72,13 @@ impl Body {
         }
     }
 
-    /// The positions of the members that a CSV header names.
-    pub fn columns_in_header(&self, target: &Target) -> Vec<usize> {
-        let Layout::Csv(csv) = &self.layout else { return Vec::new() };
-        csv.names.iter().filter_map(|name| crate::csv::column_for(name, &target.members)).collect()
+    /// The positions of the members that a CSV header names, or else the first name that is none's.
+    pub fn columns_in_header(&self, target: &Target) -> Result<Vec<usize>, &str> {
+        let Layout::Csv(csv) = &self.layout else { return Ok(Vec::new()) };
+        csv.names
+            .iter()
+            .map(|name| crate::csv::column_for(name, &target.members).ok_or(name.as_str()))
+            .collect()
     }
 
     /// Hands `visit` the rows piece by piece, each with its offset in the text.

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use penstock_ingest::Progress;
 use penstock_store::{Backfill, Commit, Snapshot};
 use penstock_timeline::{Range, RangeSet};
@@ -122,6 +122,7 @@ impl Engine {
             state.failures.forget(&asked, &RangeSet::default());
             (state.failed_rebuild, state.backfill.failure) = (None, None);
             *stored = stored.commit(commit)?;
+            self.writer()?.troubles.forget(&view.name);
             Ok(plan)
         })
     }
@@ -132,8 +133,13 @@ impl Engine {
         let at = self.view_named(view)?;
         let (view, read) =
             (&self.views[at], self.upstream(HashSet::from([self.views[at].name.clone()])));
-        if let Some(error) = self.writer()?.troubles.error(&view.name, Job::Refresh) {
-            bail!("the backfill fails for now, and the server keeps trying: {error}");
+        let troubles = &self.writer()?.troubles;
+        if read.iter().any(|name| {
+            [Job::Load, Job::Flush, Job::Refresh]
+                .iter()
+                .any(|job| troubles.error(name, *job).is_some())
+        }) {
+            return Ok(None);
         }
         let forecast = self.forecast(&self.state()?, |name| read.contains(name));
         let Schedule { backfill, state, occupied, .. } = forecast.schedule(at);
@@ -150,9 +156,9 @@ impl Engine {
             .view
             .as_ref()
             .and_then(|it| it.backfill.failure.clone());
-        let held = self
-            .has_backfill(at)
-            .then(|| "the backfill is held back, and goes on once its input is complete".into());
+        let held = self.has_backfill(at).then(|| {
+            "the backfill is not finished, and goes on once what holds it back has passed".into()
+        });
         Ok(failure
             .map(|why| format!("the backfill has left final intervals as they were: {why}"))
             .or(held))

@@ -5,7 +5,7 @@ mod compare;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use penstock_decode::parse_time;
 use penstock_project::{
     Case, CaseRows, Definitions, Diagnostic, Member, Name, Project, Table, View,
@@ -18,15 +18,19 @@ use crate::{Access, Caller, Engine, Host, LoadSource, Statement};
 
 /// Everything has closed by then.
 const DEFAULT_CLOCK: &str = "2100-01-01";
+/// For the tables that go by `_ingested_at`.
+const DEFAULT_ARRIVAL: &str = "2000-01-01";
 
 impl Engine {
     /// `None` if the view gives the expected rows.
     pub fn run_case(&self, case: &Case, host: &Host) -> Result<Option<Difference>> {
-        let now = parse_time(case.clock.as_deref().unwrap_or(DEFAULT_CLOCK), self.zone());
-        let host = Host {
-            clock: Arc::new(ManualClock::new(now.map_err(anyhow::Error::msg).context("clock")?)),
-            ..host.clone()
+        let time = |given: &Option<String>, default| {
+            parse_time(given.as_deref().unwrap_or(default), self.zone()).map_err(anyhow::Error::msg)
         };
+        let (now, arrival) =
+            (time(&case.clock, DEFAULT_CLOCK)?, time(&case.ingested_at, DEFAULT_ARRIVAL)?);
+        let clock = Arc::new(ManualClock::new(now));
+        let host = Host { clock: clock.clone(), ..host.clone() };
         let folder = tempfile::tempdir()?;
         let mut settings = self.project.settings.clone();
         settings.lake = "lake".into();
@@ -40,9 +44,29 @@ impl Engine {
         for (name, rows) in &case.inputs {
             let path = folder.path().join(name.to_string().replace('.', "_"));
             fs_err::write(&path, &rows.text)?;
+            let is_timed =
+                engine.project.definitions.table(name).is_some_and(|it| it.time.is_some());
+            clock.jump(if is_timed { now } else { arrival });
             let loaded = engine.load(&name.to_string(), vec![LoadSource::File(path)], None, &())?;
             if let Some(note) = loaded.first_rejects.first() {
                 bail!("a row of the input is rejected: {note}");
+            }
+        }
+        clock.jump(now);
+        engine.trust_clock();
+        let mut undeclared = Vec::new();
+        for table in engine.status()?.relations {
+            undeclared.extend(
+                table
+                    .drift
+                    .iter()
+                    .map(|it| format!("`{}` has no column `{}`", table.name, it.field)),
+            );
+            if let Some(mistake) = undeclared
+                .last()
+                .filter(|_| !table.drift.is_empty() && self.view_named(&table.name).is_ok())
+            {
+                bail!("{mistake}");
             }
         }
         let report = engine.refresh_all(None, &())?;
@@ -55,7 +79,9 @@ impl Engine {
         }
         let Name { schema, name } = &case.view;
         let query = Statement::parse(&format!("SELECT * FROM \"{schema}\".\"{name}\""))?.remove(0);
-        compare::rows(engine.query(query, &Caller::command_line())?, &case.expected, self.zone())
+        let answer = engine.query(query, &Caller::command_line())?;
+        Ok(compare::rows(answer, &case.expected, self.zone())?
+            .map(|it| Difference { undeclared, ..it }))
     }
 
     /// What the case's view needs. A view that is given rows becomes a table.

@@ -104,7 +104,7 @@ impl Pass<'_> {
         let mut report =
             RunReport { tables: tables.collect(), pause: began.pause, ..RunReport::default() };
         let stuck = self.flush_before_closing(&State { now: began.now, ..engine.state()? });
-        let (mut state, mut standings) = self.pin(began.now, &report.tables, &stuck, 0)?;
+        let (state, mut standings) = self.pin(began.now, &report.tables, &stuck, 0)?;
 
         // What failed before the server started is tried once more.
         let retries_failed = pacing.is_first_pass() || is_thorough;
@@ -117,11 +117,12 @@ impl Pass<'_> {
                 pacing.claim(&view.name)
             };
             let mut snapshot = state.derived[at].snapshot.clone();
+            let mut newer = None;
             if is_thorough {
                 let latest = self.writer.latest(Place::Derived(at));
-                // A server's pass has overtaken this one, with inputs that may be newer.
-                if latest.ledger.consumed != snapshot.ledger.consumed {
-                    (state, standings) = self.pin(began.now, &report.tables, &stuck, at)?;
+                // A server's pass has overtaken this one here, with inputs that may be newer.
+                if !latest.ledger.has_read_as(&snapshot.ledger) {
+                    newer = Some(self.pin(began.now, &report.tables, &stuck, at)?.1);
                 }
                 snapshot = latest;
             }
@@ -129,7 +130,7 @@ impl Pass<'_> {
             let turn = Turn {
                 pass: self,
                 at,
-                inputs: &standings,
+                inputs: newer.as_ref().unwrap_or(&standings),
                 now: began.now,
                 is_claimed,
                 retries_failed,

@@ -73,6 +73,7 @@ impl RunReport {
                 .iter()
                 .find(|it| it.blocks)
                 .map(|it| format!("the audit `{}` did not pass", it.audit))
+                .or(view.awaits_rebuild.then(|| "its new definition is not applied".into()))
         };
         let views = self
             .views

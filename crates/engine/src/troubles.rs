@@ -90,6 +90,11 @@ impl Troubles {
         outcome
     }
 
+    /// So that its jobs are tried again at once.
+    pub fn forget(&self, relation: &Name) {
+        lock(&self.failing).retain(|(name, _), _| name != relation);
+    }
+
     pub fn error(&self, relation: &Name, job: Job) -> Option<String> {
         Some(lock(&self.failing).get(&(relation.clone(), job))?.error.clone())
     }

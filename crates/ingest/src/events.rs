@@ -28,7 +28,7 @@ pub(crate) fn load(
         pipeline::run(loader, plan.tasks, &maker, [&rows, &bad_rows], last_load, &mut report)?;
     commit.ledger.files = [plan.files, loaded].concat().into();
 
-    commit.ledger.arrived_through = commit.ledger.arrived_through.max(Some(maker.now));
+    commit.ledger.arrived.loaded = commit.ledger.arrived.loaded.max(Some(maker.now));
     report.replaced = replace::drop_loads(table, &plan.dropped, &mut commit, loader.threads)?;
     let written = rows.finish(loader.threads)?;
     commit.add.extend(written.files);

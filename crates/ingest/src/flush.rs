@@ -41,8 +41,8 @@ impl Loader<'_> {
         let latest = |chunk: &Arc<Chunk>| {
             instants(&chunk.batch[hidden::INGESTED_AT], Zone::UTC).iter().copied().max()
         };
-        commit.ledger.arrived_through =
-            sealed.rows.iter().map(latest).fold(commit.ledger.arrived_through, Ord::max);
+        commit.ledger.arrived.sent =
+            sealed.rows.iter().map(latest).fold(commit.ledger.arrived.sent, Ord::max);
         (commit.ledger.keys, commit.ledger.sources) = (sealed.keys.kept, sealed.sources);
         if let Some((numbers, content)) = sealed.keys.new {
             let name = stored.appended.attach("keys", content)?;

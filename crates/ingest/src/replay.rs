@@ -10,7 +10,7 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::{filter_record_batch, not};
 use arrow::datatypes::Int64Type;
 use penstock_project::{Format, hidden};
-use penstock_store::{TableWriter, Written, instants, ranges_of};
+use penstock_store::{Arrivals, TableWriter, Written, instants, ranges_of};
 use penstock_timeline::RangeSet;
 
 use crate::rows::RowMaker;
@@ -117,7 +117,8 @@ impl Loader<'_> {
                     rows.finish(self.threads)?
             }
         }
-        commit.ledger.arrived_through = commit.ledger.arrived_through.max(Some(maker.now));
+        let Arrivals { loaded, sent } = &mut commit.ledger.arrived;
+        [*loaded, *sent] = [*loaded, *sent].map(|it| it.max(Some(maker.now)));
         rejects::pair(&mut commit, table, left.finish(self.threads)?.files, removed);
         stored.appended = table.commit(commit)?;
         self.complete(stored).map(|()| report)

@@ -47,25 +47,33 @@ pub fn run(filter: Option<&str>, environment: Option<&str>, host: &Host) -> Resu
 
 /// Rows that are alike stand together.
 fn describe(difference: &Difference, zone: Zone) -> String {
-    let Difference { columns, missing, unexpected, matching, caveats } = difference;
+    let Difference { columns, missing, unexpected, matching, caveats, undeclared } = difference;
     let mut rows: Vec<_> =
         missing.iter().map(|it| (it, "-")).chain(unexpected.iter().map(|it| (it, "+"))).collect();
     rows.sort_by_key(|(row, _)| *row);
     let mut grid =
         Grid::new([""].into_iter().chain(columns.iter().map(String::as_str)).map(|it| (it, false)));
     for (row, sign) in rows.iter().take(MOST_ROWS_SHOWN) {
-        grid.push(
-            [*sign].into_iter().chain(row.iter().map(|cell| cell.as_deref().unwrap_or("NULL"))),
-        );
+        grid.push([sign.to_string()].into_iter().chain(row.iter().map(cell)));
     }
     let counts = [missing.len(), unexpected.len(), *matching].map(|it| count(it as u64, "row"));
     let summary = format!(
         "{} missing (-), {} not expected (+), {} as expected",
         counts[0], counts[1], counts[2]
     );
-    format!(
-        "{summary}\n{}{}",
-        grid.take_text().replacen("\n-", "\n ", 1),
-        show::caveats(caveats, zone)
-    )
+    let notes = show::text(undeclared.iter().map(|it| format!("note: {it}")))
+        + &show::caveats(caveats, zone);
+    // The rule under the heading must not look like a missing row.
+    format!("{summary}\n{}{notes}", grid.take_text().replacen("\n-", "\n ", 1))
+}
+
+/// Text is in quotes where it could be mistaken.
+fn cell(value: &Option<String>) -> String {
+    match value.as_deref() {
+        None => "NULL".into(),
+        Some(text) if text.is_empty() || text == "NULL" || text != text.trim() => {
+            format!("'{text}'")
+        }
+        Some(text) => text.into(),
+    }
 }

@@ -39,6 +39,7 @@ pub enum Order {
     Outstanding {
         relation: String,
         through: String,
+        since: Option<i64>,
     },
 }
 
@@ -121,10 +122,10 @@ impl Order {
                 reparse.then(|| times.range(zone)).transpose()?,
                 progress,
             )?),
-            Order::Outstanding { relation, through } => {
+            Order::Outstanding { relation, through, since } => {
                 let through = parse_time(&through, zone).map_err(Error::msg)?;
                 printing(serde_json::to_string(
-                    &executor.engine().outstanding(&relation, through)?,
+                    &executor.engine().outstanding(&relation, through, since)?,
                 )?)
             }
         }

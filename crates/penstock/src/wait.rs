@@ -20,15 +20,15 @@ pub fn run(
 ) -> Result<()> {
     let (started, mut told) = (Instant::now(), String::new());
     // Late events may never let all of it be current at once, so each range need be so only once.
-    let mut awaited = RangeSet::all();
+    let (mut awaited, mut since) = (RangeSet::all(), None);
     loop {
         let (order, asked) = (
-            Order::Outstanding { relation: relation.clone(), through: through.clone() },
+            Order::Outstanding { relation: relation.clone(), through: through.clone(), since },
             Instant::now(),
         );
-        let Outstanding { ranges, why } =
+        let Outstanding { ranges, why, now } =
             serde_json::from_str(&crate::outcome(order, environment, host)?.stdout)?;
-        awaited = awaited.intersect(&ranges);
+        (awaited, since) = (awaited.intersect(&ranges), since.or(Some(now)));
         if awaited.is_empty() {
             return Ok(());
         }

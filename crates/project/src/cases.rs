@@ -14,6 +14,7 @@ pub struct Case {
     pub name: String,
     pub view: Name,
     pub clock: Option<String>,
+    pub ingested_at: Option<String>,
     pub inputs: Vec<(Name, CaseRows)>,
     pub expected: CaseRows,
 }
@@ -30,6 +31,7 @@ pub struct CaseRows {
 struct Written {
     view: String,
     clock: Option<Value>,
+    ingested_at: Option<Value>,
     #[serde(default)]
     input: toml::Table,
     expect: Value,
@@ -53,7 +55,8 @@ impl Case {
                 });
                 cases.push(Case {
                     view: Name::parse(&case.view),
-                    clock: case.clock.map(|it| it.as_str().map_or(it.to_string(), String::from)),
+                    clock: case.clock.map(time),
+                    ingested_at: case.ingested_at.map(time),
                     inputs: inputs.collect::<Result<_, Diagnostic>>()?,
                     expected: rows(case.expect).ok_or_else(|| misread("expect"))?,
                     file: file.name.clone(),
@@ -63,6 +66,10 @@ impl Case {
         }
         Ok(cases)
     }
+}
+
+fn time(value: Value) -> String {
+    value.as_str().map_or(value.to_string(), String::from)
 }
 
 /// To TOML, `input.ads.clicks` is a table within a table.

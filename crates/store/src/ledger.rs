@@ -36,8 +36,7 @@ pub struct Ledger {
     pub sources: BTreeMap<String, SourceState>,
     /// Rows before this time have expired.
     pub floor: Option<Instant>,
-    /// The latest `_ingested_at` that has been committed.
-    pub arrived_through: Option<Instant>,
+    pub arrived: Arrivals,
     /// When a keyed table last got a row that changed nothing, and so left no trace.
     pub unchanged_at: Option<Instant>,
     /// For each column whose stored values a change of definition has altered, the version that did.
@@ -49,6 +48,13 @@ pub struct Ledger {
 impl Ledger {
     pub fn flushed_of(&self, log_id: &str) -> u64 {
         self.flushed.get(log_id).copied().unwrap_or(0)
+    }
+
+    /// Whether both reflect the same versions of every other table.
+    pub fn has_read_as(&self, other: &Ledger) -> bool {
+        let [own, others] = [self, other]
+            .map(|it| it.view.as_ref().map(|view| (&view.audited, &view.late.counted)));
+        self.consumed == other.consumed && own == others
     }
 
     pub(crate) fn has_files_of(&self, other: &Ledger) -> bool {
@@ -63,6 +69,14 @@ impl Ledger {
         ];
         self.keys.iter().map(|keys| &keys.name).chain(others.into_iter().flatten()).cloned()
     }
+}
+
+/// The latest `_ingested_at` that has been committed. A load can overtake events in the log, so
+/// each has its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Arrivals {
+    pub loaded: Option<Instant>,
+    pub sent: Option<Instant>,
 }
 
 /// An attachment that holds idempotency keys.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use datafusion::common::{Result, ScalarValue};
-use datafusion::logical_expr::{ident, lit};
+use datafusion::logical_expr::{ident, lit, not};
 use penstock_project::hidden;
 use penstock_query::{Session, StoredTable};
 use penstock_store::{Late, instants};
-use penstock_timeline::{BEGINNING, Range, RangeSet};
+use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
 
 use crate::{Materialized, Standings, slices};
 
@@ -46,9 +46,8 @@ pub(crate) fn count(
     let mut events = BTreeMap::from_iter(late.events.drain(..));
     for (name, map) in view.origins.iter().filter(|_| view.leaves_events_out()) {
         let (table, zone) = (&inputs[name].pinned.snapshot, session.lake.zone);
-        late.counted.extend(
-            table.position().map(|it| (name.to_string(), (it, table.ledger.arrived_through))),
-        );
+        late.counted
+            .extend(table.position().map(|it| (name.to_string(), (it, table.ledger.arrived))));
         let Some((counted, through)) = earlier.get(&name.to_string()) else { continue };
         let changed =
             table.changed_since(Some(counted)).intersect(&closed_to.map(|it| map.needs(it)));
@@ -61,16 +60,17 @@ pub(crate) fn count(
         let rows = StoredTable::scan_of(
             table.with_files(table.files_within(&changed).cloned().collect()).into(),
         )?;
-        let through = ScalarValue::TimestampMicrosecond(
-            through.or(Some(BEGINNING)),
-            Some(zone.to_string().into()),
-        );
-        let is_new = ident(hidden::INGESTED_AT).gt(lit(through)).and(slices::condition(
-            rows.schema(),
-            Some(time),
-            range,
-            zone,
-        ));
+        let after = |mark: Option<Instant>| {
+            let mark = ScalarValue::TimestampMicrosecond(
+                mark.or(Some(BEGINNING)),
+                Some(zone.to_string().into()),
+            );
+            ident(hidden::INGESTED_AT).gt(lit(mark))
+        };
+        let is_loaded = || ident(hidden::LOAD).gt(lit(0i64));
+        let is_new =
+            is_loaded().and(after(through.loaded)).or(not(is_loaded()).and(after(through.sent)));
+        let is_new = is_new.and(slices::condition(rows.schema(), Some(time), range, zone));
         let plan =
             rows.filter(is_new)?.project([ident(table.spec.schema.field(time).name())])?.build()?;
         for batch in session.run(&plan, session.full_effort())? {

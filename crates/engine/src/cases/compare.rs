@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Field, Schema};
 use penstock_decode::{Body, Target};
 use penstock_project::{CaseRows, InputOptions, Member};
 use penstock_query::{conform, stored_type};
 use penstock_timeline::Zone;
+use serde_json::Value;
 
 use crate::{Answer, Caveat};
 
@@ -23,6 +24,8 @@ pub struct Difference {
     pub unexpected: Vec<Row>,
     pub matching: usize,
     pub caveats: Vec<Caveat>,
+    /// Fields of the input that went to `_extra`, in words.
+    pub undeclared: Vec<String>,
 }
 
 pub(super) fn rows(
@@ -54,7 +57,13 @@ pub(super) fn rows(
         let number = |it: &Option<String>| {
             it.as_ref()?.parse::<f64>().ok().filter(|_| schema.field(*at).data_type().is_floating())
         };
+        let document = |it: &Option<String>| {
+            serde_json::from_str::<Value>(it.as_ref()?)
+                .ok()
+                .filter(|it| it.is_object() || it.is_array())
+        };
         a == b
+            || document(a).is_some_and(|a| Some(a) == document(b))
             || number(a)
                 .zip(number(b))
                 .is_some_and(|(a, b)| (a - b).abs() <= TOLERANCE * a.abs().max(b.abs()))
@@ -73,6 +82,7 @@ pub(super) fn rows(
         missing,
         unexpected,
         caveats: answer.into_caveats(),
+        undeclared: Vec::new(),
     }))
 }
 
@@ -88,7 +98,9 @@ fn read(
     let Some(body) = Body::open(rows.text.clone().into(), None, &target)? else {
         return Ok((Vec::new(), all.collect()));
     };
-    let (mut batches, mut named) = (Vec::new(), body.columns_in_header(&target));
+    let named =
+        body.columns_in_header(&target).map_err(|name| anyhow!("the view has no column `{name}`"));
+    let (mut batches, mut named) = (Vec::new(), named?);
     body.decode(&target, 0, |decoded, _| {
         let is_given = |at: &usize| {
             decoded.absent[*at].as_ref().map_or(0, |it| it.count_set_bits()) < decoded.rows()

@@ -62,8 +62,7 @@ impl Turn<'_> {
         if self.is_claimed && (restores || schedule.has_work()) && !is_backing_off {
             let attempt = |current: &mut Arc<Snapshot>| {
                 // A later pass has refreshed it meanwhile, from inputs that may be newer than these.
-                if *pace == Pace::Continuous && current.ledger.consumed != snapshot.ledger.consumed
-                {
+                if *pace == Pace::Continuous && !current.ledger.has_read_as(&snapshot.ledger) {
                     return Ok(());
                 }
                 let refreshed = self.refresh(current, &mut schedule);
@@ -80,7 +79,13 @@ impl Turn<'_> {
                 engine.change(Place::Derived(self.at), attempt)
             });
             if let Some(error) = outcome.err().filter(|_| done.failures.failed.is_empty()) {
-                done.failures.error = Some(format!("{error:#}"));
+                done.failures.error = Some(match engine.winding_down.is_cancelled() {
+                    true => {
+                        "it was cut short, as the server is stopping or changing its definitions"
+                            .into()
+                    }
+                    false => format!("{error:#}"),
+                });
             }
             // A script may fail for a passing reason. Its retries wait, but new intervals do not.
             if done.has_script_failed || schedule.state.failures.error.is_none() {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use penstock_project::{Diagnostic, Name};
-use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
+use penstock_timeline::{BEGINNING, END, Instant, Range, RangeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Engine;
@@ -15,11 +15,18 @@ pub struct Outstanding {
     /// Not published, or not current.
     pub ranges: RangeSet,
     pub why: String,
+    pub now: Instant,
 }
 
 impl Engine {
-    /// What a table or a materialized view lacks before `through`.
-    pub fn outstanding(&self, relation: &str, through: Instant) -> Result<Outstanding> {
+    /// What a table or a materialized view lacks before `through`, of the files that were there
+    /// `since`, or now.
+    pub fn outstanding(
+        &self,
+        relation: &str,
+        through: Instant,
+        since: Option<Instant>,
+    ) -> Result<Outstanding> {
         let state = self.state()?;
         let (name, known) =
             (Name::parse(relation), self.project.definitions.tables.iter().map(|it| &it.name));
@@ -51,11 +58,13 @@ impl Engine {
                     .complement()
                     .union(&schedule.blocked)
                     .union(&backfilling);
-                // A server holds intervals open until it has read the files.
+                // A file that grows all the time is never read to its end for long.
+                let is_read = |at: usize| {
+                    self.serving.is_some() && state.read_through[at] >= since.or(Some(END))
+                };
                 let upstream = self.upstream(HashSet::from([self.views[at].name.clone()]));
                 let tables = self.project.definitions.tables.iter().enumerate();
-                let tables =
-                    tables.filter(|(_, it)| self.serving.is_none() && upstream.contains(&it.name));
+                let tables = tables.filter(|(at, it)| !is_read(*at) && upstream.contains(&it.name));
                 let unread = tables
                     .map(|(at, _)| self.table_status(at, &state))
                     .collect::<Result<Vec<_>>>()?;
@@ -66,10 +75,14 @@ impl Engine {
                     lacking
                 };
                 let status = self.view_status(at, &state.derived[at], &forecast);
-                let why = status
-                    .held_back_by
-                    .or(unread)
-                    .or((!backfilling.is_empty()).then(|| "a backfill is under way".into()));
+                let why = {
+                    let is_backfilling =
+                        backfilling.overlaps(Range::before(through)) && status.failed.is_empty();
+                    is_backfilling
+                        .then(|| "a backfill is under way".into())
+                        .or(status.held_back_by)
+                        .or(unread)
+                };
                 (lacking.union(&self.yet_to_come(&self.views[at].name, &forecast)), why)
             }
         };
@@ -77,6 +90,7 @@ impl Engine {
         Ok(Outstanding {
             ranges,
             why: held_back_by.unwrap_or("that time has not closed yet".into()),
+            now: state.now,
         })
     }
 

@@ -57,9 +57,12 @@ fn remarks(relation: &RelationStatus, zone: Zone) -> impl Iterator<Item = String
         .map(|it| format!("frozen before {}, as its input has expired", zone.format(it.0)));
     let expired =
         relation.expired_before.map(|it| format!("rows before {} have expired", zone.format(it.0)));
-    let kept = relation
-        .kept_before
-        .map(|it| format!("before {}, as an earlier definition published it", zone.format(it.0)));
+    let kept = relation.kept_before.map(|it| {
+        format!(
+            "intervals before {} stay as an earlier definition published them",
+            zone.format(it.0)
+        )
+    });
     let is_final = relation.final_before.map(|it| format!("final before {}", zone.format(it.0)));
     let late = relation.late.as_ref().map(|late| {
         let events =

@@ -74,8 +74,12 @@ fn check_view(
             closed.map_or("true".into(), |time| format!("t IS NULL OR t < '{}'", iso(time.0)));
         return assert_equals_its_query(engine, view, [&closed, "true"], context);
     }
-    let current =
-        engine.outstanding(&view.name, END).unwrap().ranges.union(&Range::NULL.into()).complement();
+    let current = engine
+        .outstanding(&view.name, END, None)
+        .unwrap()
+        .ranges
+        .union(&Range::NULL.into())
+        .complement();
     for condition in current.iter().map(within) {
         assert_equals_its_query(engine, view, [&condition, &condition], context);
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use penstock_timeline::{Grid, Instant, RangeSet};
 use serde::{Deserialize, Serialize};
 
-use crate::Position;
+use crate::{Arrivals, Position};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -79,8 +79,8 @@ pub struct Late {
     pub ranges: RangeSet,
     /// How many events, by the start of their interval.
     pub events: Vec<(Instant, u64)>,
-    /// For each table beneath the view: the version that is counted, and its `arrived_through`.
-    pub counted: BTreeMap<String, (Position, Option<Instant>)>,
+    /// For each table beneath the view: the version that is counted, and its arrivals.
+    pub counted: BTreeMap<String, (Position, Arrivals)>,
 }
 
 /// An attempt at another definition, which has left the stored rows as they were.

@@ -15,7 +15,7 @@ use penstock_project::Script;
 use penstock_timeline::Period;
 
 use super::ScriptFailure;
-use super::pipe::Pipe;
+use super::pipe::{Life, Pipe};
 
 const STDERR_KEPT: usize = 1 << 20;
 const OUTPUT_KEPT: usize = 16 << 20;
@@ -60,7 +60,8 @@ pub(super) fn run(
     read: impl FnOnce(&mut dyn Read) -> Result<()>,
     is_stopped: &(dyn Fn() -> bool + Sync),
 ) -> ScriptFailure {
-    let (has_ended, is_useless) = (&AtomicBool::new(false), &AtomicBool::new(false));
+    let (life, is_useless, is_read) =
+        (&Life::default(), &AtomicBool::new(false), &AtomicBool::new(false));
     let attended = std::thread::scope(|scope| {
         let group = Group::new()?;
         let mut child =
@@ -69,17 +70,22 @@ pub(super) fn run(
         let (Some(stdin), Some(stdout), Some(stderr)) = streams else {
             unreachable!("all are piped")
         };
-        let (mut stdin, stdout, stderr) = (
-            Pipe::new(stdin, has_ended)?,
-            Pipe::new(stdout, has_ended)?,
-            Pipe::new(stderr, has_ended)?,
-        );
+        let (mut stdin, stdout, stderr) =
+            (Pipe::new(stdin, life)?, Pipe::new(stdout, life)?, Pipe::new(stderr, life)?);
         let watchdog = scope.spawn(move || {
-            let end = watch(&mut child, script, is_useless, is_stopped);
+            // What it has started, such as a `tee`, may still have rows to write.
+            let exit = || {
+                let status = child.try_wait().transpose()?;
+                life.has_exited.store(true, Ordering::SeqCst);
+                let is_over = is_read.load(Ordering::SeqCst)
+                    || !status.as_ref().is_ok_and(ExitStatus::success);
+                is_over.then_some(status)
+            };
+            let end = watch(exit, script, is_useless, is_stopped);
             drop(group);
             // It may have left the group.
             let _ = child.kill().and_then(|()| child.wait());
-            has_ended.store(true, Ordering::SeqCst);
+            life.has_ended.store(true, Ordering::SeqCst);
             end
         });
         let give_up = || is_useless.store(true, Ordering::SeqCst);
@@ -89,6 +95,7 @@ pub(super) fn run(
         let (feeder, stderr) = (feeder.inspect_err(|_| give_up())?, scope.spawn(|| end_of(stderr)));
         let mut output = Recording { stream: stdout, start: Vec::new() };
         let malformed = read(&mut output).inspect_err(|_| give_up());
+        is_read.store(true, Ordering::SeqCst);
         let why = match (join(watchdog), join(feeder), malformed) {
             (End::TimedOut, ..) => {
                 format!("ran past its `timeout` of {}", Period::micros(script.timeout))
@@ -124,14 +131,14 @@ fn command(script: &Script) -> Command {
 }
 
 fn watch(
-    child: &mut Child,
+    mut exit: impl FnMut() -> Option<io::Result<ExitStatus>>,
     script: &Script,
     is_useless: &AtomicBool,
     is_stopped: &dyn Fn() -> bool,
 ) -> End {
     let (started, mut useless_since) = (Instant::now(), None::<Instant>);
     loop {
-        if let Some(status) = child.try_wait().transpose() {
+        if let Some(status) = exit() {
             return End::Exited(status);
         }
         useless_since =

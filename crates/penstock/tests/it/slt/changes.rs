@@ -44,7 +44,7 @@ pub fn report(engine: &Engine, command: &str) -> Result<Vec<String>> {
     let mut lines = Vec::new();
     match command.split(' ').collect::<Vec<_>>()[..] {
         ["AWAITED", relation, through] => {
-            let ranges = engine.outstanding(relation, instant(through))?.ranges;
+            let ranges = engine.outstanding(relation, instant(through), None)?.ranges;
             lines.extend(ranges.iter().map(|range| spans(&[Span::from(range)])));
         }
         ["CHANGES"] => {
