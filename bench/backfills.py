@@ -37,6 +37,8 @@ def alone(bench: Bench) -> list[Result]:
                 cold = bench.penstock.measure(project, "run").seconds
                 built = _files(project, adtech)
                 backfill = bench.penstock.measure(project, *BACKFILL).seconds
+                # The cold build's time includes compaction, which `backfill` leaves for later.
+                backfill += bench.penstock.measure(project, "run").seconds
             check.equal("the files that the backfill left", built & _files(project, adtech), set())
             for name, digest in expected.items():
                 digest.check(db, project, name)

@@ -42,10 +42,12 @@ def audits(bench: Bench) -> list[Result]:
             expected[query].check(db, project, "audited")
             return seconds
 
-        def run(case: str, query: str, key: str) -> list[Result]:
+        def run(case: str, query: str, key: str, condition: str) -> list[Result]:
+            # The first refresh after other work is the slowest, so it is not the baseline.
+            refresh(query, "")
             plain = {"no audit": refresh(query, "")}
             options = {
-                "check": "check = 'bid_count >= 0 AND latency_ms BETWEEN 1 AND 60000'",
+                "check": f"check = 'bid_count + latency_ms > 0 AND {condition}'",
                 "unique": f"unique = '{key}'",
                 "min_rows": "min_rows = 1",
             }
@@ -56,7 +58,8 @@ def audits(bench: Bench) -> list[Result]:
 
         return medians(
             [
-                run("rollup", ROLLUP, "publisher_id") + run("row-level view", ROWS, "auction_id")
+                run("rollup", ROLLUP, "publisher_id", "auctions > 0")
+                + run("row-level view", ROWS, "auction_id", "length(auction_id) > 3")
                 for _ in range(bench.runs)
             ]
         )

@@ -198,7 +198,7 @@ impl Session {
     }
 
     /// An expression that runs on its own, with the meaning that it would have in a query.
-    pub(crate) fn physical_expression(
+    pub fn physical_expression(
         &self,
         expr: Expr,
         schema: &DFSchema,

@@ -39,6 +39,7 @@ struct Planned {
     plan: LogicalPlan,
     min_rows: Option<u64>,
     unique: Option<Vec<String>>,
+    offence: Option<sieve::Offence>,
     scans: Vec<Scan>,
     /// The column that tells which interval a row is about.
     time: Option<usize>,
@@ -126,12 +127,16 @@ impl Planned {
         let min_rows = if let AuditRule::MinRows(least) = audit.rule { Some(least) } else { None };
         let unique =
             if let AuditRule::Unique(columns) = &audit.rule { Some(columns.clone()) } else { None };
+        let offence = matches!(audit.rule, AuditRule::Check(..))
+            .then(|| sieve::Offence::of(session, &plan))
+            .flatten();
         Ok(Planned {
             name: audit.name.clone(),
             blocks: audit.blocks,
             plan,
             min_rows,
             unique,
+            offence,
             scans,
             time,
         })

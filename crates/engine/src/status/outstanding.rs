@@ -8,7 +8,7 @@ use penstock_timeline::{BEGINNING, END, Instant, Range, RangeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Engine;
-use crate::state::Forecast;
+use crate::state::{Forecast, State};
 
 #[derive(Serialize, Deserialize)]
 pub struct Outstanding {
@@ -36,62 +36,66 @@ impl Engine {
                 Diagnostic::new(format!("`{relation}` is not a table or a materialized view"));
             return Err(error.suggest(relation, known.iter().map(|it| it.to_string())).into());
         }
-        let (ranges, held_back_by) = match self.table_named(relation) {
-            Ok(at) => {
-                let status = self.table_status(at, &state)?;
-                let complete = status
-                    .complete_through
-                    .map(|it| it.0)
-                    .or(status.is_current.then_some(state.now));
-                (
-                    RangeSet::from(Range::before(complete.unwrap_or(BEGINNING))).complement(),
-                    status.held_back_by,
-                )
-            }
-            Err(_) => {
-                let (at, forecast) = (self.view_named(relation)?, self.forecast(&state, |_| true));
-                let (schedule, backfilling) =
-                    (forecast.schedule(at), self.yet_to_backfill(at, &forecast));
-                let lacking = schedule
-                    .state
-                    .current
-                    .complement()
-                    .union(&schedule.blocked)
-                    .union(&backfilling);
-                // A file that grows all the time is never read to its end for long.
-                let is_read = |at: usize| {
-                    self.serving.is_some() && state.read_through[at] >= since.or(Some(END))
-                };
-                let upstream = self.upstream(HashSet::from([self.views[at].name.clone()]));
-                let tables = self.project.definitions.tables.iter().enumerate();
-                let tables = tables.filter(|(at, it)| !is_read(*at) && upstream.contains(&it.name));
-                let unread = tables
-                    .map(|(at, _)| self.table_status(at, &state))
-                    .collect::<Result<Vec<_>>>()?;
-                let unread = unread.into_iter().find_map(|it| it.held_back_by);
-                let lacking = if schedule.is_rebuild || schedule.is_withdrawn || unread.is_some() {
-                    RangeSet::all()
-                } else {
-                    lacking
-                };
-                let status = self.view_status(at, &state.derived[at], &forecast);
-                let why = {
-                    let is_backfilling =
-                        backfilling.overlaps(Range::before(through)) && status.failed.is_empty();
-                    is_backfilling
-                        .then(|| "a backfill is under way".into())
-                        .or(status.held_back_by)
-                        .or(unread)
-                };
-                (lacking.union(&self.yet_to_come(&self.views[at].name, &forecast)), why)
-            }
+        let (ranges, why) = match self.table_named(relation) {
+            Ok(at) => self.table_lacks(at, &state)?,
+            Err(_) => self.view_lacks(self.view_named(relation)?, &state, through, since)?,
         };
-        let ranges = ranges.intersect(&Range::before(through).into());
         Ok(Outstanding {
-            ranges,
-            why: held_back_by.unwrap_or("that time has not closed yet".into()),
+            ranges: ranges.intersect(&Range::before(through).into()),
+            why: why.unwrap_or("that time has not closed yet".into()),
             now: state.now,
         })
+    }
+
+    fn table_lacks(&self, at: usize, state: &State) -> Result<(RangeSet, Option<String>)> {
+        let status = self.table_status(at, state)?;
+        let complete =
+            status.complete_through.map(|it| it.0).or(status.is_current.then_some(state.now));
+        Ok((Range::new(complete.unwrap_or(BEGINNING), END).into(), status.held_back_by))
+    }
+
+    fn view_lacks(
+        &self,
+        at: usize,
+        state: &State,
+        through: Instant,
+        since: Option<Instant>,
+    ) -> Result<(RangeSet, Option<String>)> {
+        let (name, forecast) = (&self.views[at].name, self.forecast(state, |_| true));
+        let (schedule, status) =
+            (forecast.schedule(at), self.view_status(at, &state.derived[at], &forecast));
+        let unread = self.unread_beneath(name, state, since)?;
+        if schedule.is_rebuild || schedule.is_withdrawn || unread.is_some() {
+            return Ok((RangeSet::all(), status.held_back_by.or(unread)));
+        }
+        let backfilling = self.yet_to_backfill(at, &forecast);
+        let why = match backfilling.overlaps(Range::before(through)) && status.failed.is_empty() {
+            true => Some("a backfill is under way".into()),
+            false => status.held_back_by,
+        };
+        let lacking =
+            schedule.state.current.complement().union(&schedule.blocked).union(&backfilling);
+        Ok((lacking.union(&self.yet_to_come(name, &forecast)), why))
+    }
+
+    /// Why a table beneath the view lacks some of its files.
+    fn unread_beneath(
+        &self,
+        view: &Name,
+        state: &State,
+        since: Option<Instant>,
+    ) -> Result<Option<String>> {
+        // A file that grows all the time is never read to its end for long.
+        let is_read =
+            |at: usize| self.serving.is_some() && state.read_through[at] >= since.or(Some(END));
+        let (upstream, tables) =
+            (self.upstream(HashSet::from([view.clone()])), &self.project.definitions.tables);
+        let unsure =
+            (0..tables.len()).filter(|at| !is_read(*at) && upstream.contains(&tables[*at].name));
+        unsure
+            .map(|at| Ok(self.table_status(at, state)?.held_back_by))
+            .find_map(Result::transpose)
+            .transpose()
     }
 
     /// What the backfills of this view, and of those beneath it, are going to compute again.

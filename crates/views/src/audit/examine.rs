@@ -36,7 +36,7 @@ pub(crate) struct Examiner<'a> {
     /// The view as it would be.
     pub candidate: Arc<Snapshot>,
     pub inputs: &'a Standings,
-    /// Known to pass `unique`.
+    /// Known to pass `check` and `unique`.
     pub sieved: &'a RangeSet,
 }
 
@@ -52,8 +52,8 @@ impl Examiner<'_> {
                 ranges: RangeSet::default(),
                 samples: Vec::new(),
             };
-            let spared =
-                if audit.unique.is_some() { self.sieved.clone() } else { self.beyond_reach(audit) };
+            let is_sieved = audit.unique.is_some() || audit.offence.is_some();
+            let spared = if is_sieved { self.sieved.clone() } else { self.beyond_reach(audit) };
             for (ranges, error) in
                 self.examine_all(audit, &ranges.subtract(&spared), &mut finding)?
             {

@@ -36,7 +36,7 @@ pub(super) struct Outcome {
     pub done: RangeSet,
     pub files: Vec<DataFile>,
     pub touched: RangeSet,
-    /// Known to pass `unique`.
+    /// Known to pass `check` and `unique`.
     pub sieved: RangeSet,
     pub rows: u64,
     pub failures: Failures,
