@@ -172,7 +172,9 @@ fn change_something(random: &mut StdRng, world: &mut RandomProject) {
     if random.random_bool(0.3) {
         let engine = open(world);
         run(&engine, world);
-        if random.random_bool(0.5) && engine.rollback(&before.name).is_ok() {
+        // After any other change, a rollback would undo an earlier query and hold the view.
+        let is_new_query = world.views[nth].sql != before.sql;
+        if random.random_bool(0.5) && is_new_query && engine.rollback(&before.name).is_ok() {
             run(&engine, world);
         }
         world.views[nth] = before;
