@@ -2,8 +2,7 @@ mod dialect;
 mod header;
 
 pub(crate) use dialect::{Cell, Dialect};
-pub use header::CsvLayout;
-pub(crate) use header::column_for;
+pub use header::{CsvLayout, column_for};
 
 use crate::Target;
 use crate::decoded::Span;

@@ -30,6 +30,7 @@ use penstock_timeline::{Instant, Zone};
 pub use again::Records;
 pub use body::{Body, MAX_CONTENT_BYTES};
 pub use chunks::{Chunk, Chunker};
+pub use csv::column_for;
 pub use decoded::{Decoded, Reject};
 pub use decoder::Decoder;
 pub use infer::{infer, infer_time};

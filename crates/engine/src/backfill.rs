@@ -38,7 +38,7 @@ fn done_before(stored: &Snapshot, range: &RangeSet) -> RangeSet {
 
 /// Of the time that has rows.
 pub(crate) fn share_left(backfill: &Backfill, occupied: &RangeSet) -> f64 {
-    let within: RangeSet = occupied.subtract(&Range::NULL.into()).hull().into_iter().collect();
+    let within: RangeSet = occupied.real_hull().into_iter().collect();
     let length = |ranges: &RangeSet| {
         ranges.intersect(&within).iter().map(|it| it.end.abs_diff(it.start) as f64).sum::<f64>()
     };
@@ -60,14 +60,10 @@ impl Engine {
         let mut changing = HashMap::new();
         for (at, view) in self.views.iter().enumerate().skip(first) {
             let (schedule, stored) = (forecast.schedule(at), &state.derived[at].snapshot);
-            let reached = view
-                .scans
-                .iter()
-                .filter_map(|it| Some(view.affected(&it.map, changing.get(&it.input)?)));
             let own = if at == first { asked.subtract(&done) } else { RangeSet::default() };
             let rows = stored.extent(&stored.files).map(|it| view.intervals(it));
-            let with_rows = schedule.occupied.union(&rows).subtract(&Range::NULL.into()).hull();
-            let reached = reached.fold(own, |all, more| all.union(&more)).subtract(&schedule.open);
+            let with_rows = schedule.occupied.union(&rows).real_hull();
+            let reached = view.affected_by(&changing).union(&own).subtract(&schedule.open);
             let reached =
                 reached.intersect(&with_rows.map(|it| view.intervals(it)).into_iter().collect());
             let is_final =

@@ -113,8 +113,7 @@ impl Engine {
                     .ledger
                     .consumed
                     .contains_key(&input.to_string());
-            let audits =
-                view.all_scans().skip(view.scans.len()).filter(|scan| scan.map.is_bounded());
+            let audits = view.audit_scans().filter(|scan| scan.map.is_bounded());
             did_read
                 || view.scans.iter().chain(audits).filter(|scan| scan.input == *input).any(lacks)
         };

@@ -239,8 +239,7 @@ fn is_computed(column: &Column) -> bool {
 }
 
 fn is_for(key: &str, member: &Member) -> bool {
-    let is_it = |key: &str| Member::find(std::slice::from_ref(member), key).is_some();
-    is_it(key) || is_it(&key.replace([' ', '-'], "_"))
+    penstock_decode::column_for(key, std::slice::from_ref(member)).is_some()
 }
 
 /// The part of a STRUCT that `before` lacks.

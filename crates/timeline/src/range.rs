@@ -99,6 +99,11 @@ impl RangeSet {
         self.0.get(self.0.partition_point(|range| range.end <= instant)).copied()
     }
 
+    /// The hull without the NULL time.
+    pub fn real_hull(&self) -> Option<Range> {
+        self.subtract(&Range::NULL.into()).hull()
+    }
+
     pub fn meets(&self, other: &RangeSet) -> bool {
         other.iter().any(|range| self.overlaps(range))
     }

@@ -1,5 +1,7 @@
 //! A materialized view, ready to be scheduled and computed.
 
+use std::collections::HashMap;
+
 use arrow::datatypes::FieldRef;
 use datafusion::logical_expr::LogicalPlan;
 use penstock_project::{Name, Retention, Site};
@@ -87,7 +89,7 @@ impl Materialized {
         self.scans.iter().chain(self.audit_scans())
     }
 
-    pub(crate) fn audit_scans(&self) -> impl Iterator<Item = &Scan> {
+    pub fn audit_scans(&self) -> impl Iterator<Item = &Scan> {
         self.audits.scans().filter(|scan| scan.input != self.name)
     }
 
@@ -165,6 +167,12 @@ impl Materialized {
     /// The intervals that a change in `ranges` of an input can alter.
     pub fn affected(&self, map: &TimeMap, ranges: &RangeSet) -> RangeSet {
         ranges.map(|range| self.intervals(map.affects(range)))
+    }
+
+    /// The same for `changes` in any of its inputs.
+    pub fn affected_by(&self, changes: &HashMap<&Name, RangeSet>) -> RangeSet {
+        let affected = |scan: &Scan| Some(self.affected(&scan.map, changes.get(&scan.input)?));
+        self.scans.iter().filter_map(affected).fold(RangeSet::default(), |all, it| all.union(&it))
     }
 
     /// The whole intervals that `range` touches.

@@ -174,7 +174,7 @@ impl Refresh<'_> {
         };
         let mut failures = examiner.failures(&examined)?;
         report.lacked_memory |= failures.error.is_some();
-        failures.findings = waive(failures.findings, &examined, &mut state.waived);
+        failures.findings = waive(&failures, &examined, &mut state.waived);
         failures.failed = failures.failed.union(&failures.blocked_by_audits());
         // What is not published has nothing to warn of.
         failures.forget(&RangeSet::default(), &failures.failed.intersect(&outcome.done));
@@ -263,11 +263,9 @@ impl Refresh<'_> {
 }
 
 /// Makes warnings of what is `waived`. A waiver lasts only where it is needed.
-fn waive(findings: Vec<Finding>, examined: &RangeSet, waived: &mut RangeSet) -> Vec<Finding> {
-    let failing: RangeSet =
-        findings.iter().filter(|it| it.blocks).flat_map(|it| it.ranges.iter()).collect();
-    *waived = waived.subtract(&examined.subtract(&failing));
-    let parts = |finding: Finding| {
+fn waive(failures: &Failures, examined: &RangeSet, waived: &mut RangeSet) -> Vec<Finding> {
+    *waived = waived.subtract(&examined.subtract(&failures.blocked_by_audits()));
+    let parts = |finding: &Finding| {
         let warned =
             if finding.blocks { finding.ranges.intersect(waived) } else { finding.ranges.clone() };
         [(true, finding.ranges.subtract(&warned)), (false, warned)].map(|(blocks, ranges)| {
@@ -280,5 +278,5 @@ fn waive(findings: Vec<Finding>, examined: &RangeSet, waived: &mut RangeSet) -> 
             Finding { audit: finding.audit.clone(), blocks, ranges, samples }
         })
     };
-    findings.into_iter().flat_map(parts).filter(|it| !it.ranges.is_empty()).collect()
+    failures.findings.iter().flat_map(parts).filter(|it| !it.ranges.is_empty()).collect()
 }

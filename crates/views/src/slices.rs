@@ -61,7 +61,7 @@ pub(crate) fn cut(view: &Materialized, due: &RangeSet, inputs: &Standings) -> Ve
 /// About how much of `input` a rolling window makes two neighbouring slices both read.
 fn overlap_bytes(view: &Materialized, scan: &Scan, input: &Snapshot) -> u64 {
     let bytes = |time: ViewTime| {
-        let stored = input.extent(&input.files).subtract(&Range::NULL.into()).hull()?;
+        let stored = input.extent(&input.files).real_hull()?;
         let width = |range: Range| range.end.abs_diff(range.start) as f64;
         let interval = time.interval.around(stored.end - 1);
         let overlap = width(scan.map.needs(interval)) - width(interval);
@@ -84,7 +84,7 @@ pub fn input_bytes(view: &Materialized, ranges: &RangeSet, inputs: &Standings) -
 pub(crate) fn split(view: &Materialized, slice: Slice, occupied: &RangeSet) -> Option<Vec<Slice>> {
     let interval = view.time?.interval;
     let Range { start, end } = slice.range;
-    let rows = occupied.intersect(&slice.range.into()).subtract(&Range::NULL.into()).hull();
+    let rows = occupied.intersect(&slice.range.into()).real_hull();
     let rows = rows.filter(|rows| is_finite(rows.start) && is_finite(rows.end))?;
     let middle = interval.around(rows.start.midpoint(rows.end));
     let inner =

@@ -169,7 +169,7 @@ fn header_by_shape(lines: &[Line]) -> Option<&Line> {
 }
 
 /// The column for a header cell: the one of that name, or else of its snake-case spelling.
-pub(crate) fn column_for(name: &str, members: &[Member]) -> Option<usize> {
+pub fn column_for(name: &str, members: &[Member]) -> Option<usize> {
     Member::find(members, name).or_else(|| Member::find(members, &name.replace([' ', '-'], "_")))
 }
 

@@ -103,14 +103,8 @@ impl Engine {
         let mut coming: HashMap<&Name, RangeSet> = HashMap::new();
         for (at, view) in self.views[..=last].iter().enumerate() {
             let schedule = forecast.schedule(at);
-            let reached = view
-                .scans
-                .iter()
-                .filter_map(|it| Some(view.affected(&it.map, coming.get(&it.input)?)));
-            let own = reached.fold(schedule.state.backfill.left.clone(), |all, it| {
-                all.union(&it.subtract(&schedule.settled))
-            });
-            coming.insert(&view.name, own);
+            let reached = view.affected_by(&coming).subtract(&schedule.settled);
+            coming.insert(&view.name, reached.union(&schedule.state.backfill.left));
         }
         coming.remove(&self.views[last].name).unwrap_or_default()
     }

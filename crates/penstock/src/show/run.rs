@@ -93,7 +93,7 @@ fn table_lines(table: &TableRun) -> Vec<String> {
 
 /// Without the empty time before the view's first row and after its last.
 fn with_rows(view: &ViewRun, spans: &[Span]) -> Vec<Span> {
-    let real = view.extent.subtract(&Range::NULL.into()).hull();
+    let real = view.extent.real_hull();
     let extent: RangeSet =
         real.into_iter().chain(view.extent.contains(NULL_TIME).then_some(Range::NULL)).collect();
     let shown = extent.intersect(&spans.iter().map(|it| it.range()).collect());

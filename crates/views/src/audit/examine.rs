@@ -164,12 +164,15 @@ impl Examiner<'_> {
     /// interval, up to its last row.
     fn expects_rows(&self, wanted: &RangeSet) -> RangeSet {
         let Some(time) = self.view.time else { return RangeSet::all() };
-        let real = |ranges: RangeSet| ranges.subtract(&Range::NULL.into()).hull();
-        let rows = real(self.candidate.extent(&self.candidate.files))
+        let rows = self
+            .candidate
+            .extent(&self.candidate.files)
+            .real_hull()
             .map(|it| time.interval.round_out(it));
         let bounded = self.view.scans.iter().filter(|scan| scan.map.is_bounded());
-        let starts = bounded
-            .filter_map(|it| real(self.view.affected(&it.map, &self.inputs[&it.input].occupied)));
+        let starts = bounded.filter_map(|it| {
+            self.view.affected(&it.map, &self.inputs[&it.input].occupied).real_hull()
+        });
         let begun = starts.map(|range| range.start).max().filter(|it| is_finite(*it));
         let start = begun.into_iter().chain(rows.map(|it| it.start)).min().unwrap_or(END);
         let end =

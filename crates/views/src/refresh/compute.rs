@@ -7,7 +7,7 @@ use anyhow::Result;
 use penstock_query::{Effort, conform, is_out_of_memory, is_storage_failure, message};
 use penstock_store::threads::{lock, on_threads};
 use penstock_store::{DataFile, Failures, Snapshot, TableWriter, Written};
-use penstock_timeline::{Range, RangeSet};
+use penstock_timeline::RangeSet;
 
 use super::Refresh;
 use crate::audit::Sieve;
@@ -151,8 +151,7 @@ impl Computation<'_> {
             anyhow::Ok(writer.push(rows, batch)?)
         };
         if let Some(step) = &view.step {
-            let with_rows =
-                self.occupied.intersect(&slice.range.into()).subtract(&Range::NULL.into()).hull();
+            let with_rows = self.occupied.intersect(&slice.range.into()).real_hull();
             if let Err(failure) =
                 step.pipe(session, view, with_rows.unwrap_or(slice.range), batches, keep)?
             {
