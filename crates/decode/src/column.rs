@@ -7,7 +7,7 @@ use arrow::array::*;
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
-use penstock_project::{ColumnType, Member};
+use penstock_project::{ColumnType, Format, Member};
 
 use crate::Target;
 use crate::fault::{Fault, Outcome};
@@ -43,6 +43,7 @@ pub(crate) struct Column {
     pub values: Values,
     pub len: usize,
     nulls: Vec<Nulls>,
+    is_from_avro: bool,
 }
 
 /// A run of NULLs. Most columns have few, so runs cost less than a bit for each row.
@@ -141,6 +142,7 @@ impl Column {
             values,
             len: 0,
             nulls: Vec::new(),
+            is_from_avro: target.options.format == Some(Format::Avro),
         }
     }
 
@@ -297,7 +299,11 @@ impl Column {
                 Arc::new(Decimal128Array::new(take(values).into(), nulls).with_data_type(data_type))
             }
             (Values::Text(Strings { ends, bytes }), DataType::Binary) => {
-                Arc::new(BinaryArray::try_new(take_ends(ends), take(bytes).into(), nulls)?)
+                let values = BinaryArray::try_new(take_ends(ends), take(bytes).into(), nulls)?;
+                Arc::new(match self.is_from_avro {
+                    true => values.iter().map(|it| it.map(crate::avro::unhex)).collect(),
+                    false => values,
+                })
             }
             (Values::Text(Strings { ends, bytes }) | Values::Json(Strings { ends, bytes }), _) => {
                 Arc::new(StringArray::try_new(take_ends(ends), take(bytes).into(), nulls)?)

@@ -1,5 +1,7 @@
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use penstock_project::Format;
 use penstock_timeline::Instant;
 
 use crate::csv::CsvReader;
@@ -28,6 +30,13 @@ enum Reader {
     Parquet,
 }
 
+/// How many records each of several inputs gives.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Yield {
+    One,
+    Any,
+}
+
 impl Decoder {
     /// `written_at` is when the input was last written, which dates lines that have no year.
     pub fn new(target: &Target, layout: &Layout, written_at: Instant) -> Self {
@@ -38,12 +47,17 @@ impl Decoder {
             Layout::Syslog => Reader::Syslog(Box::new(SyslogReader::new(target, written_at))),
             Layout::Regex(pattern) => Reader::Regex(PatternReader::new(pattern, &target.members)),
             Layout::Parquet => Reader::Parquet,
+            Layout::Avro => Reader::Json(Framing::Lines),
         };
+        let mut target = Cow::Borrowed(target);
+        if let Layout::Avro = layout {
+            target.to_mut().options.format = Some(Format::Avro);
+        }
         let header = match layout {
             Layout::Csv(csv) => Some(String::from_utf8_lossy(&csv.header_line).into()),
             _ => None,
         };
-        Decoder { rows: Rows::new(target), reader, newline: layout.newline(), header }
+        Decoder { rows: Rows::new(&target), reader, newline: layout.newline(), header }
     }
 
     /// `buffer` is the one that the piece was read into.
@@ -63,15 +77,38 @@ impl Decoder {
         &mut self,
         bytes: &'a [u8],
         spans: &[Span],
+        expected: Yield,
     ) -> Result<Decoded<'a>, Error> {
         const PAST_ANY_HEADER: u64 = u64::MAX;
+        self.rows.spans_lines = true;
+        // Usually each message is one line of JSON, and all can be read in one go.
+        if expected == Yield::Any
+            && matches!(self.reader, Reader::Json(Framing::Lines))
+            && memchr::memchr_iter(b'\n', bytes).count() == spans.len()
+            && spans.iter().all(|span| bytes[span.start] == b'{')
+        {
+            self.reader.read(bytes, PAST_ANY_HEADER, &mut self.rows);
+            return self.finish(bytes, 1);
+        }
         for span in spans {
             let record = &bytes[span.bytes()];
             if let Reader::Json(framing) = &mut self.reader {
-                *framing =
-                    if record.contains(&b'\n') { Framing::Documents } else { Framing::Lines };
+                *framing = match record.contains(&b'\n') {
+                    true => Framing::Documents,
+                    false
+                        if expected == Yield::Any
+                            && record.trim_ascii_start().starts_with(b"[") =>
+                    {
+                        Framing::detect(record)
+                    }
+                    false => Framing::Lines,
+                };
             }
-            self.rows.one_record(*span, |rows| self.reader.read(record, PAST_ANY_HEADER, rows));
+            let read = |rows: &mut Rows| self.reader.read(record, PAST_ANY_HEADER, rows);
+            match expected {
+                Yield::One => self.rows.one_record(*span, read),
+                Yield::Any => self.rows.starting_at(span.start, read),
+            }
         }
         self.finish(bytes, 1)
     }

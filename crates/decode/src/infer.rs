@@ -14,6 +14,7 @@ use penstock_timeline::{DAY, Instant, Zone};
 
 use crate::csv::CsvLayout;
 use crate::json::{Cursor, Framing};
+use crate::text::avro_schema;
 use crate::value::time::TimeParser;
 use crate::{Chunker, Decoder, Error, Layout, Source, Target, layout, open_text, parquet};
 use shape::{Object, Shape};
@@ -41,13 +42,19 @@ pub fn infer(paths: &[&Path], zone: Zone) -> Result<Target, Error> {
     let head = layout::head(first)?;
     let mut target =
         Target { members: Vec::new(), time: None, options: InputOptions::default(), zone };
-    let format = match Format::from_path(first).or_else(|| layout::self_describing(&head)) {
+    if let Some(schema) = avro_schema(first)? {
+        target.members = schema.members();
+    }
+    let avro = (!target.members.is_empty()).then_some(Format::Avro);
+    let format = match avro.or(Format::from_path(first)).or_else(|| layout::self_describing(&head))
+    {
         Some(format) => format,
         None => sniff(&head, &mut target)?,
     };
     target.options.format = Some(format);
     target.members = match format {
         Format::Parquet => members_of(parquet::open(first)?.schema().fields()),
+        Format::Avro => std::mem::take(&mut target.members),
         Format::Json | Format::Csv => sample(paths, &mut target)?,
         Format::Nginx => logs::nginx_columns(&target.options),
         Format::Syslog => logs::syslog_columns(&head, &target),

@@ -6,6 +6,7 @@ use regex::Regex;
 
 use crate::csv::CsvLayout;
 use crate::json::Framing;
+use crate::text::avro_schema;
 use crate::{Error, Target, open_text};
 
 /// How much of a file's start is examined to learn its layout.
@@ -20,12 +21,21 @@ pub enum Layout {
     Syslog,
     Regex(Regex),
     Parquet,
+    /// As JSON lines.
+    Avro,
 }
 
 impl Layout {
     /// The table's format decides, then the file's extension, then its first bytes.
     pub fn of_file(path: &Path, target: &Target) -> Result<Self, Error> {
-        Self::of_head(&head(path)?, Format::from_path(path), target)
+        let labelled = match (avro_schema(path)?, Format::from_path(path)) {
+            (Some(_), _) => Some(Format::Avro),
+            (None, named) if target.options.format.or(named) == Some(Format::Avro) => {
+                return Err(not_avro());
+            }
+            (None, named) => named,
+        };
+        Self::of_head(&head(path)?, labelled, target)
     }
 
     pub fn json_lines() -> Self {
@@ -56,7 +66,16 @@ impl Layout {
             Format::Syslog => Layout::Syslog,
             Format::Regex => Layout::Regex(options.pattern.clone().ok_or_else(no_pattern)?),
             Format::Parquet => Layout::Parquet,
+            Format::Avro => Layout::Avro,
         })
+    }
+
+    /// How many bytes of the text come before its records.
+    pub fn header_bytes(&self) -> usize {
+        match self {
+            Layout::Csv(csv) => csv.body_offset as usize,
+            _ => 0,
+        }
     }
 
     pub(crate) fn newline(&self) -> u8 {
@@ -74,6 +93,10 @@ impl Layout {
             _ => memchr::memrchr(b'\n', bytes).map_or(0, |at| at + 1),
         }
     }
+}
+
+pub(crate) fn not_avro() -> Error {
+    Error::Unreadable("it is not an Avro container file, which starts with `Obj`".into())
 }
 
 pub(crate) fn head(path: &Path) -> Result<Vec<u8>, Error> {

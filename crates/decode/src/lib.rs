@@ -3,7 +3,7 @@
 //! A [`Chunker`] cuts a file at record boundaries, which is cheap and sequential. Any number of
 //! [`Decoder`]s then turn the chunks into columns, directed by the table's schema.
 
-mod again;
+mod avro;
 mod body;
 mod chunks;
 mod column;
@@ -17,25 +17,29 @@ mod layout;
 mod nginx;
 mod parquet;
 mod pattern;
+mod records;
 mod rows;
 mod search;
 mod source;
+mod split;
 mod syslog;
 mod text;
 mod value;
 
-use penstock_project::{InputOptions, Member, Table};
+use penstock_project::{Column, InputOptions, Member, Table};
 use penstock_timeline::{Instant, Zone};
 
-pub use again::Records;
-pub use body::{Body, MAX_CONTENT_BYTES};
+pub use avro::AvroSchema;
+pub use body::{Body, Content, MAX_CONTENT_BYTES};
 pub use chunks::{Chunk, Chunker};
 pub use csv::column_for;
 pub use decoded::{Decoded, Reject};
 pub use decoder::Decoder;
 pub use infer::{infer, infer_time};
 pub use layout::Layout;
+pub use records::Records;
 pub use source::{Piece, Source};
+pub use split::split;
 pub use text::{Compression, open_text};
 pub use value::time::TimeParser;
 
@@ -61,7 +65,16 @@ pub struct Target {
 impl Target {
     /// The columns of `table` that come from input: all but the generated ones.
     pub fn of(table: &Table, zone: Zone) -> Self {
-        let read = table.columns.iter().filter(|column| column.generated.is_none());
+        Self::of_columns(table, zone, |_| true)
+    }
+
+    /// The same without the columns that a message's metadata fills.
+    pub fn of_message(table: &Table, zone: Zone) -> Self {
+        Self::of_columns(table, zone, |column| column.metadata.is_none())
+    }
+
+    fn of_columns(table: &Table, zone: Zone, is_wanted: fn(&Column) -> bool) -> Self {
+        let read = table.columns.iter().filter(|it| it.generated.is_none() && is_wanted(it));
         let members: Vec<Member> = read.map(|column| column.member.clone()).collect();
         let time = members.iter().position(|it| Some(it.name.as_str()) == table.time_column());
         Target { members, time, options: table.input.clone(), zone }

@@ -39,6 +39,8 @@ pub(crate) struct Rows {
     extras: Column,
     spans: Vec<Span>,
     rejects: Vec<(Span, String)>,
+    /// Input is one record at a time, so a newline does not end it.
+    pub spans_lines: bool,
 }
 
 impl Rows {
@@ -49,6 +51,7 @@ impl Rows {
             extras: Column::new(&ColumnType::Text, target),
             spans: Vec::new(),
             rejects: Vec::new(),
+            spans_lines: false,
         }
     }
 
@@ -130,6 +133,16 @@ impl Rows {
         self.rejects.push((span, reason));
     }
 
+    /// Lets `read` add rows and rejects from input that starts at `start`.
+    pub fn starting_at(&mut self, start: usize, read: impl FnOnce(&mut Rows)) {
+        let (row, rejects) = (self.row(), self.rejects.len());
+        read(self);
+        let rejects = self.rejects[rejects..].iter_mut().map(|(span, _)| span);
+        for span in self.spans[row..].iter_mut().chain(rejects) {
+            *span = Span { start: start + span.start, end: start + span.end };
+        }
+    }
+
     pub fn finish<'a>(&mut self, origin: Origin<'a>) -> Result<Decoded<'a>, ArrowError> {
         let rows = self.row();
         let columns = &mut self.record.columns;
@@ -179,7 +192,8 @@ pub(crate) fn each_line(
 ) {
     let utf8 = Utf8Check::new(chunk);
     let mut start = 0;
-    for end in memchr::memchr_iter(b'\n', chunk).chain([chunk.len()]) {
+    let divided = if rows.spans_lines { &[] } else { chunk };
+    for end in memchr::memchr_iter(b'\n', divided).chain([chunk.len()]) {
         let span = Span::line(chunk, start, end);
         if !chunk[span.bytes()].trim_ascii_start().is_empty() {
             let outcome = utf8.record(span).and_then(|()| read(rows, span));

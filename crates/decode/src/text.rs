@@ -3,11 +3,25 @@ use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use crate::avro::{self, AvroSchema, Container};
+
 pub type Text = Box<dyn Read + Send>;
 
-/// A file's content: decompressed, and as UTF-8 without a byte order mark if it had one.
+/// A file's content: decompressed, and as UTF-8 without a byte order mark if it had one. That of
+/// an Avro file is JSON lines.
 pub fn open_text(path: &Path) -> io::Result<Text> {
-    Ok(Box::new(as_utf8(decompress(path)?.0)))
+    let mut content = BufReader::new(decompress(path)?.0);
+    Ok(match content.fill_buf()?.starts_with(avro::MAGIC) {
+        true => Box::new(Container::open(content)?),
+        false => Box::new(as_utf8(content)),
+    })
+}
+
+/// The schema of an Avro file.
+pub(crate) fn avro_schema(path: &Path) -> io::Result<Option<AvroSchema>> {
+    let mut content = BufReader::new(decompress(path)?.0);
+    let is_avro = content.fill_buf()?.starts_with(avro::MAGIC);
+    is_avro.then(|| Ok(Container::open(content)?.schema)).transpose()
 }
 
 pub(crate) fn as_utf8(bytes: impl Read) -> impl Read {

@@ -150,8 +150,13 @@ impl Engine {
 
 /// Unless the rows are log lines, their text tells their format.
 fn for_case(table: &Table, rows: Option<&CaseRows>) -> Table {
-    let mut table =
-        Table { files: Vec::new(), retention: None, rejected_retention: None, ..table.clone() };
+    let mut table = Table {
+        files: Vec::new(),
+        topic: None,
+        retention: None,
+        rejected_retention: None,
+        ..table.clone()
+    };
     table.input.format.take_if(|format| !format.is_log() || rows.is_some_and(|it| it.is_json));
     table
 }

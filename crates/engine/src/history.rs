@@ -186,7 +186,7 @@ impl Engine {
     pub(crate) fn note_load(&self, table: &Name, started: Stopwatch, loaded: &Result<LoadReport>) {
         let Some(custody) = self.custody() else { return };
         match loaded {
-            Ok(report) if report.files == 0 => {}
+            Ok(report) if report.files == 0 && report.topic.is_none() => {}
             Ok(report) => {
                 custody.metrics.events_of(table).add(report.accepted, report.rejected, 0);
                 custody.note_run(table, "load", &started, Some(report.accepted), None, None);

@@ -1,14 +1,18 @@
 //! Events that producers send, and their flush into the lake.
 
 use anyhow::Result;
-use penstock_ingest::{Receipt, Refusal, Request};
+use penstock_ingest::{Refusal, is_quick};
 use penstock_project::{Diagnostic, Name};
+use penstock_wire::{Heartbeat, Parcel, Receipt, Request};
 
 use crate::Engine;
 use crate::troubles::Job;
 
 /// Of rows in memory. A tail of this size makes a file of a good size.
 const FLUSH_BYTES: usize = 64 << 20;
+
+/// One for each parcel.
+pub type Outcomes = Vec<Result<Receipt, Refusal>>;
 
 /// What a request keeps its thread busy with.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +39,24 @@ impl Engine {
     /// Answers once the events are durable and can be queried. Unless its [`Cost`] is slight, it
     /// must not be polled on an async runtime.
     pub async fn ingest(&self, table: &str, request: Request) -> Result<Receipt, Refusal> {
+        self.ingest_parcels(table, vec![Parcel::Events(request)]).await?.remove(0)
+    }
+
+    /// The same for several, which can share a sync.
+    pub async fn ingest_parcels(
+        &self,
+        table: &str,
+        parcels: Vec<Parcel>,
+    ) -> Result<Outcomes, Refusal> {
         let at = self.table_named(table).map_err(|it| Refusal::UnknownTable(it.to_string()))?;
+        self.ingest_into(at, parcels).await
+    }
+
+    pub(crate) async fn ingest_into(
+        &self,
+        at: usize,
+        parcels: Vec<Parcel>,
+    ) -> Result<Outcomes, Refusal> {
         let (slot, table) = (
             &self.writer().map_err(Refusal::failed)?.tables[at],
             &self.project.definitions.tables[at],
@@ -47,20 +68,53 @@ impl Engine {
                 table.name
             )));
         }
-        let receipt =
-            slot.intake.submit(self.intaker(at).map_err(Refusal::failed)?, request).await?;
+        let (intaker, mut answers) = (self.intaker(at).map_err(Refusal::failed)?, Vec::new());
+        for parcel in parcels {
+            answers.push(match parcel {
+                Parcel::Heartbeat(heartbeat) => {
+                    self.hear(at, &heartbeat).map(|()| None).map_err(Refusal::failed)?
+                }
+                parcel => Some(slot.intake.submit(intaker.clone(), parcel)),
+            });
+        }
+        let (has_events, mut outcomes) = (answers.iter().any(Option::is_some), Vec::new());
+        for answer in answers {
+            outcomes.push(match answer {
+                Some(answer) => answer.await,
+                None => Ok(Receipt::default()),
+            });
+        }
         // Queries read a keyed table's snapshot alone, so the rows must be folded into it first.
-        if table.is_keyed() {
+        if table.is_keyed() && has_events {
             self.flush(at).map_err(Refusal::failed)?;
         }
-        Ok(receipt)
+        Ok(outcomes)
     }
 
-    pub fn cost(&self, table: &str, request: &Request) -> Cost {
-        match self.table_named(table) {
-            Ok(at) if self.project.definitions.tables[at].is_keyed() => Cost::Commit,
-            Ok(_) if !request.is_quick() => Cost::Decoding,
-            _ => Cost::Slight,
+    pub(crate) fn hear(&self, at: usize, heartbeat: &Heartbeat) -> Result<()> {
+        let timeout = self.project.definitions.tables[at].source_timeout;
+        self.writer()?.tables[at].intake.hear(heartbeat, self.timekeeper.read().now, timeout);
+        Ok(())
+    }
+
+    pub(crate) fn review_senders(&self) -> Result<()> {
+        let now = self.timekeeper.read().now;
+        for (table, slot) in self.project.definitions.tables.iter().zip(&self.writer()?.tables) {
+            slot.intake.review_senders(now, table.source_timeout);
+        }
+        Ok(())
+    }
+
+    pub fn is_keyed(&self, table: &str) -> bool {
+        self.table_named(table).is_ok_and(|at| self.project.definitions.tables[at].is_keyed())
+    }
+
+    /// Of one request, or else of a bundle.
+    pub fn cost(&self, table: &str, request: Option<&Request>) -> Cost {
+        match self.is_keyed(table) {
+            true => Cost::Commit,
+            false if request.is_some_and(is_quick) => Cost::Slight,
+            false => Cost::Decoding,
         }
     }
 

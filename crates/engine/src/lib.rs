@@ -26,6 +26,7 @@ mod state;
 mod status;
 mod timekeeper;
 mod times;
+mod topics;
 mod troubles;
 mod undefined;
 mod writer;
@@ -49,14 +50,13 @@ pub use cases::Difference;
 pub use expiry::Expiry;
 pub use housekeeping::Chore;
 pub use init::{Started, init};
-pub use intake::Cost;
+pub use intake::{Cost, Outcomes};
 pub use metrics::Metrics;
 pub use penstock_decode::parse_time;
-pub use penstock_ingest::{
-    Identity, LoadReport, Progress, Receipt, Refusal, RejectNote, ReplayReport, Request,
-};
+pub use penstock_ingest::{LoadReport, Progress, Refusal, RejectNote, ReplayReport};
 pub use penstock_query::{Parameters, Stop};
 pub use penstock_store::type_name;
+pub use penstock_wire::{Identity, Parcel, Receipt, Request};
 pub use plan::{EventCost, Plan, Reach, TablePlan, ViewAction, ViewPlan};
 pub use registry::{SchemaError, SchemaVersion};
 pub use report::{RunReport, TableRun, ViewRun};
@@ -65,7 +65,8 @@ pub use run::LoadSource;
 pub use service::Service;
 pub use sql::{Answer, Caller, Caveat, Statement};
 pub use status::{
-    AuditStatus, BackfillStatus, Drift, Kind, LateStatus, Open, Outstanding, RelationStatus, Status,
+    AuditStatus, BackfillStatus, Drift, Kind, LateStatus, Open, Outstanding, RelationStatus,
+    SenderState, SenderStatus, Status,
 };
 pub use times::{Span, Time};
 
@@ -217,9 +218,14 @@ impl Engine {
             _runtime: runtime,
         };
         engine.check_retentions()?;
+        engine.topics().try_for_each(|(_, topic)| engine.start_of(topic).map(drop))?;
         engine.writer = custody.map(|custody| Writer::open(&engine, custody, rules)).transpose()?;
         if access == Access::Serve {
             engine.apply_definitions()?;
+            for (at, topic) in engine.topics() {
+                let now = engine.timekeeper.read().now;
+                engine.writer()?.tables[at].intake.expect_sender(topics::sender_name(topic), now);
+            }
         }
         Ok(engine)
     }

@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::Engine;
+use crate::{Engine, SenderState};
 
 /// Values are names of relations and audits, or our own words, so none needs escaping.
 type Labels = Vec<(&'static str, String)>;
@@ -34,6 +34,7 @@ pub struct Metrics {
     audit_failures: Counters,
     late_events: Counters,
     queries: Counters,
+    topic_lag: Gauges,
     query_seconds: Histogram,
     pub(crate) flush_seconds: Histogram,
 }
@@ -52,6 +53,7 @@ impl Default for Metrics {
             audit_failures,
             late_events,
             queries,
+            topic_lag: Gauges::default(),
             query_seconds,
             flush_seconds,
         }
@@ -96,6 +98,10 @@ impl Metrics {
         self.late_events.get_or_create(&vec![("view", view.to_string())]).inc_by(events);
     }
 
+    pub(crate) fn set_topic_lag(&self, table: &Name, offsets: u64) {
+        self.topic_lag.get_or_create(&vec![("table", table.to_string())]).set(offsets as f64);
+    }
+
     pub(crate) fn count_query(&self, outcome: &'static str, seconds: f64) {
         self.queries.get_or_create(&vec![("outcome", outcome.into())]).inc();
         self.query_seconds.observe(seconds);
@@ -138,6 +144,12 @@ impl Engine {
             metrics.flush_seconds.clone(),
         );
 
+        registry.register(
+            "topic_lag",
+            "Offsets of a table's topic that are not read yet",
+            metrics.topic_lag.clone(),
+        );
+
         let mut gauges = |name, help| {
             let family = Gauges::default();
             registry.register(name, help, family.clone());
@@ -148,8 +160,21 @@ impl Engine {
         let held_back = gauges("held_back", "1 while closed data is missing, stale or failed");
         let unflushed = gauges("unflushed_bytes", "Memory of the events that wait for a flush");
         let paused = gauges("clock_paused", "1 while closing and expiry do not follow the clock");
+        let senders = gauges("senders", "Agents, relays and topics that say how current they are");
         let status = self.status()?;
         for relation in status.relations {
+            let states = [
+                ("current", SenderState::Current),
+                ("behind", SenderState::Behind),
+                ("timed_out", SenderState::TimedOut),
+            ];
+            for (word, state) in states.into_iter().filter(|_| !relation.senders.is_empty()) {
+                let count = relation.senders.iter().filter(|it| it.state == state).count();
+                senders(
+                    vec![("table", relation.name.clone()), ("state", word.into())],
+                    count as f64,
+                );
+            }
             let labels = vec![("relation", relation.name)];
             if let Some(through) = relation.complete_through {
                 lag(labels.clone(), (status.now.0 - through.0) as f64 / SECOND as f64);

@@ -198,7 +198,7 @@ impl Pass<'_> {
                     return Ok(LoadReport::default());
                 }
             }
-            let loaded = troubles.attempt(&table.name, Job::Load, || {
+            let mut loaded = troubles.attempt(&table.name, Job::Load, || {
                 let inputs = self.engine.folder.matching(&table.files)?;
                 let is_unmatched =
                     inputs.is_empty() && state.tables[at].appended.snapshot.ledger.files.is_empty();
@@ -210,7 +210,9 @@ impl Pass<'_> {
             *read_at = read_at.max(Some(state.now));
             drop(read_at);
             pacing.rest(Some(&table.name), self.elapsed() - started, self.elapsed());
+            drop(claim);
             if self.pace == Pace::Thorough {
+                self.engine.read_topic(at, state.now, &mut loaded)?;
                 self.engine.flush(at)?;
             }
             Ok(loaded)

@@ -19,6 +19,7 @@ const FLUSH_CHECK: Duration = Duration::from_millis(20);
 const PASS_CHECK: Duration = Duration::from_millis(100);
 /// So two loads or refreshes can be slow at once, and the rest still be fresh.
 const PASS_THREADS: usize = 3;
+const SENDERS_CHECK: Duration = Duration::from_secs(1);
 const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(5);
 const WATCH_EVERY: Duration = Duration::from_millis(250);
 /// A long first load or backfill must not keep producers away.
@@ -75,6 +76,10 @@ impl Service {
             every(FLUSH_CHECK.min(flush_after), Box::new(Engine::flush_due))?,
             every(PASS_CHECK, Box::new(Engine::backfill_due))?,
         ];
+        jobs.push(every(SENDERS_CHECK, Box::new(Engine::review_senders))?);
+        for (at, _) in self.engine().topics() {
+            jobs.push(every(PASS_CHECK, Box::new(move |engine| engine.follow_topic(at)))?);
+        }
         let was_paused = Arc::new(AtomicBool::new(false));
         for _ in 0..PASS_THREADS {
             let (has_passed, was_paused) = (self.has_passed.clone(), was_paused.clone());

@@ -83,14 +83,16 @@ impl Engine {
         Ok(State { tables, derived, now, pause, read_through })
     }
 
-    /// A server's files lag until it has looked at them.
+    /// A server's files lag until it has looked at them, and its senders until they say otherwise.
     fn read_through(&self, at: usize, now: Instant) -> Option<Instant> {
         let Some(writer) = self.writer.as_ref().filter(|_| self.serving.is_some()) else {
             return Some(now);
         };
-        let has_files = !self.project.definitions.tables[at].files.is_empty();
-        let read_at = if has_files { writer.tables[at].files_read_at()? } else { now };
-        Some(read_at.min(self.awaiting_resends(at, now).unwrap_or(now)))
+        let table = &self.project.definitions.tables[at];
+        let sent_at = writer.tables[at].intake.sent_through(now, table.source_timeout)?;
+        let read_at =
+            if table.files.is_empty() { now } else { writer.tables[at].files_read_at()? };
+        Some(read_at.min(sent_at).min(self.awaiting_resends(at, now).unwrap_or(now)))
     }
 
     /// Producers that found no server get some time to send again what they have kept. Until then,

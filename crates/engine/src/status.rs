@@ -2,6 +2,7 @@
 
 mod exceptions;
 mod outstanding;
+mod senders;
 
 use anyhow::Result;
 use penstock_project::Name;
@@ -12,6 +13,7 @@ use serde::Serialize;
 
 pub use exceptions::{AuditStatus, BackfillStatus, Drift, LateStatus};
 pub use outstanding::Outstanding;
+pub use senders::{SenderState, SenderStatus};
 
 use crate::state::{Forecast, State};
 use crate::troubles::Job;
@@ -67,6 +69,9 @@ pub struct RelationStatus {
     /// Until when the rows of its previous definition are kept.
     pub rollback_until: Option<Time>,
     pub drift: Vec<Drift>,
+    pub senders: Vec<SenderStatus>,
+    /// What its topics have lost.
+    pub warnings: Vec<String>,
 }
 
 /// Intervals that have events, but have not closed, so the view does not show them yet.
@@ -163,18 +168,22 @@ impl Engine {
             }
         });
         let resends = self.awaiting_resends(at, state.now).filter(|_| !table.is_keyed());
+        let senders = self.senders(at, state.now);
         let held_back_by = held_back_by
+            .or(self.held_by_senders(at, &senders))
             .or(resends.map(|_| "waiting for producers to resend what the outage held up".into()));
         let kind = if table.is_keyed() { Kind::KeyedTable } else { Kind::Table };
         // Only a server knows when it last found nothing unread.
-        let is_known =
-            table.time_column().is_some() && (held_back_by.is_none() || self.serving.is_some());
+        let is_known = table.time_column().is_some()
+            && (held_back_by.is_none() && table.topic.is_none() || self.serving.is_some());
         let through = state.complete_at(at).saturating_sub(table.wait);
         Ok(RelationStatus {
             rejected: Some(stored.rejected.rows()),
             complete_through: (is_known && is_finite(through)).then_some(Time(through)),
             is_current: held_back_by.is_none(),
             held_back_by,
+            senders,
+            warnings: senders::topic_warnings(&stored.appended.snapshot.ledger, state.now),
             ..RelationStatus::stored(
                 &table.name,
                 kind,

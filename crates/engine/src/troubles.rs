@@ -15,6 +15,8 @@ const DUTY: i64 = 4;
 pub(crate) enum Job {
     Flush,
     Load,
+    /// Reading a topic.
+    Follow,
     Refresh,
     /// Running a script again on the intervals that it has failed for.
     Script,
@@ -26,6 +28,7 @@ impl Job {
         match self {
             Job::Flush => "flush",
             Job::Load => "load",
+            Job::Follow => "read",
             Job::Refresh => "refresh",
             Job::Script => "script",
             Job::Housekeeping => "housekeeping",
@@ -36,6 +39,7 @@ impl Job {
     fn delays(self) -> (i64, i64) {
         match self {
             Job::Script => (5 * SECOND, 30 * MINUTE),
+            Job::Follow => (250 * MILLISECOND, 5 * SECOND),
             _ => (250 * MILLISECOND, 30 * SECOND),
         }
     }
@@ -88,6 +92,19 @@ impl Troubles {
             }
         }
         outcome
+    }
+
+    /// For a job that runs for long, and says how it is going. The same error is logged once.
+    pub fn note(&self, relation: &Name, job: Job, error: Option<String>) {
+        if let Some(same) = lock(&self.failing)
+            .get_mut(&(relation.clone(), job))
+            .filter(|it| Some(&it.error) == error.as_ref())
+        {
+            same.retry_at = self.clock.elapsed() + job.delays().1;
+            return;
+        }
+        let _ =
+            self.attempt(relation, job, || error.map_or(Ok(()), |it| Err(anyhow::Error::msg(it))));
     }
 
     /// So that its jobs are tried again at once.

@@ -150,6 +150,7 @@ impl Engine {
         Arc::new(Intaker {
             table: table.clone(),
             target: Target::of(table, self.zone()),
+            message_target: Target::of_message(table, self.zone()),
             rules: Box::new(rules),
         })
     }

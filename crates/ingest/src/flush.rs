@@ -18,7 +18,7 @@ impl Loader<'_> {
     /// have landed.
     pub fn flush(&self, stored: &mut Stored, intake: &Intake, now: Instant) -> Result<()> {
         self.complete(stored)?;
-        let Some(sealed) = intake.seal(now) else { return Ok(()) };
+        let Some(sealed) = intake.seal(now, self.table.source_timeout) else { return Ok(()) };
         let begin = |table: &Snapshot| {
             let mut commit = table.begin("STREAMING UPDATE");
             commit.ledger.flushed.insert(sealed.log_id.clone(), sealed.through);
@@ -44,6 +44,7 @@ impl Loader<'_> {
         commit.ledger.arrived.sent =
             sealed.rows.iter().map(latest).fold(commit.ledger.arrived.sent, Ord::max);
         (commit.ledger.keys, commit.ledger.sources) = (sealed.keys.kept, sealed.sources);
+        commit.ledger.senders = sealed.senders;
         if let Some((numbers, content)) = sealed.keys.new {
             let name = stored.appended.attach("keys", content)?;
             commit.ledger.keys.push(KeyFile { name, numbers });

@@ -1,30 +1,37 @@
 //! Events that arrive one request at a time: decoded, deduplicated, logged, and kept in the tail
 //! until a flush.
 
+mod admit;
 mod budget;
 mod commit;
 mod contents;
 mod entry;
 mod keys;
+mod messages;
 mod request;
+mod senders;
 mod singles;
+mod sources;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use futures::channel::oneshot;
+use penstock_store::PartitionState;
 use penstock_store::threads::lock;
 use penstock_timeline::Instant;
 use penstock_wal::{Disk, GroupCommit, Log, Segments};
+use penstock_wire::{Heartbeat, Parcel, Receipt};
 
 pub use budget::Budget;
 use budget::Lease;
 use contents::Contents;
 pub(crate) use contents::Sealed;
 pub use contents::{Backlog, PinnedTable};
-pub use request::{Identity, Intaker, Receipt, Refusal, Rejection, Request};
+pub use request::{Intaker, Refusal, is_quick};
+pub use senders::Sender;
 
 use crate::Stored;
 use commit::{Submission, Waiting};
@@ -117,17 +124,21 @@ impl Intake {
     pub fn submit(
         &self,
         intaker: Arc<Intaker>,
-        request: Request,
+        parcel: Parcel,
     ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
         let ((reply, answer), mut lease) = (oneshot::channel(), self.shared.budget.lease());
-        let waiting = if intaker.is_single(&request) && lease.grow(request.body.len()).is_ok() {
-            Some(Waiting::Single(Single { intaker, request, lease, reply }))
-        } else {
-            let contents = lock(&self.shared.contents);
-            let (stored, floor) = (contents.stored.clone(), contents.floor);
-            drop(contents);
-            Submission::of(intaker.decode(request, &stored, floor, lease), reply)
-                .map(Waiting::Decoded)
+        let waiting = match parcel {
+            Parcel::Events(request)
+                if intaker.is_single(&request) && lease.grow(request.body.len()).is_ok() =>
+            {
+                Some(Waiting::Single(Single { intaker, request, lease, reply }))
+            }
+            parcel => {
+                let contents = lock(&self.shared.contents);
+                let maker = intaker.maker(&contents.stored, contents.floor);
+                drop(contents);
+                Submission::of(intaker.decode(parcel, &maker, lease), reply).map(Waiting::Decoded)
+            }
         };
         let is_open = waiting.is_none_or(|waiting| self.enqueue(waiting));
         let lost = move |_| {
@@ -138,6 +149,40 @@ impl Intake {
             })
         };
         async move { answer.await.unwrap_or_else(lost) }
+    }
+
+    /// With what is only in the log.
+    pub fn partitions(&self) -> Vec<PartitionState> {
+        lock(&self.shared.contents)
+            .sources
+            .0
+            .values()
+            .filter_map(|it| it.partition.clone())
+            .collect()
+    }
+
+    /// All time is open until this sender is heard, or `source_timeout` has passed.
+    pub fn expect_sender(&self, name: String, now: Instant) {
+        lock(&self.shared.contents).senders.expect(name, now);
+    }
+
+    pub fn hear(&self, heartbeat: &Heartbeat, now: Instant, source_timeout: i64) {
+        let mut contents = lock(&self.shared.contents);
+        contents.senders.hear(heartbeat, now, source_timeout);
+        heartbeat.gone.iter().for_each(|generation| contents.sources.mark_gone(*generation, now));
+    }
+
+    /// The time that every sender that still holds has delivered through.
+    pub fn sent_through(&self, now: Instant, source_timeout: i64) -> Option<Instant> {
+        lock(&self.shared.contents).senders.through(now, source_timeout)
+    }
+
+    pub fn senders(&self) -> BTreeMap<String, Sender> {
+        lock(&self.shared.contents).senders.0.clone()
+    }
+
+    pub fn review_senders(&self, now: Instant, source_timeout: i64) {
+        lock(&self.shared.contents).review_senders(now, source_timeout);
     }
 
     fn enqueue(&self, waiting: Waiting) -> bool {
@@ -181,8 +226,8 @@ impl Intake {
         lock(&self.shared.contents).confirm();
     }
 
-    pub(crate) fn seal(&self, now: Instant) -> Option<Sealed> {
-        lock(&self.shared.contents).seal(now)
+    pub(crate) fn seal(&self, now: Instant, source_timeout: i64) -> Option<Sealed> {
+        lock(&self.shared.contents).seal(now, source_timeout)
     }
 }
 

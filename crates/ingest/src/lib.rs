@@ -2,6 +2,7 @@
 //! SQL stays behind the [`RowRules`] and [`Sorter`] traits.
 
 mod content;
+mod envelope;
 mod events;
 mod flush;
 mod input;
@@ -28,8 +29,7 @@ use serde::Serialize;
 
 pub use input::{Folder, Input};
 pub use intake::{
-    Backlog, Budget, Identity, Intake, Intaker, LogHome, PinnedTable, Receipt, Refusal, Rejection,
-    Request,
+    Backlog, Budget, Intake, Intaker, LogHome, PinnedTable, Refusal, Sender, is_quick,
 };
 pub use migrate::{Migration, Misfit, Rewritten, widen, widens};
 pub use replay::ReplayReport;
@@ -126,6 +126,9 @@ pub struct LoadReport {
     /// Files whose content, or its start, had been loaded before.
     pub skipped: Vec<Skipped>,
     pub keyed: Option<KeyedChanges>,
+    /// The topic that the rows were read from, if there were any.
+    pub topic: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -194,7 +194,7 @@ impl<'a> Migration<'a> {
         let (mut fills, extras) = (Vec::new(), self.stored.extras());
         for (at, (column, field, origin)) in self.columns().enumerate() {
             let mut member = column.member.clone();
-            if self.table.is_keyed() || column.generated.is_some() {
+            if self.table.is_keyed() || column.generated.is_some() || column.metadata.is_some() {
                 continue;
             }
             if origin.is_none_or(|before| before.name() != field.name()) {

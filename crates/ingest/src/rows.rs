@@ -55,13 +55,20 @@ impl<'a> RowMaker<'a> {
         }
     }
 
-    pub fn rows(
+    pub fn rows(&self, decoded: Decoded, from: &Provenance) -> Result<(RecordBatch, Vec<Reject>)> {
+        self.rows_except(decoded, Vec::new(), from)
+    }
+
+    /// The `failed` rows are rejected for the reason given.
+    pub fn rows_except(
         &self,
         mut decoded: Decoded,
+        failed: Vec<(usize, String)>,
         from: &Provenance,
     ) -> Result<(RecordBatch, Vec<Reject>)> {
         let (table, rows) = (self.table, decoded.rows());
         let (declared, mut failures) = self.rules.apply(&decoded.columns, &decoded.absent)?;
+        failures.extend(failed);
         self.check_times(&declared, &mut failures);
         let added = self.schema.fields()[declared.len()..].iter().map(|field| {
             match field.name().as_str() {

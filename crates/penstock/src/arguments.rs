@@ -30,7 +30,7 @@ pub enum Command {
     Demo(Demo),
     /// Start a project, with a table inferred from each sample file
     Init {
-        /// JSON, CSV, Parquet or log files, plain, gzip or zstd
+        /// JSON, CSV, Parquet, Avro or log files, plain, gzip or zstd
         files: Vec<PathBuf>,
     },
     /// Check the project; show what `run` would change and what a new event costs each view
@@ -41,7 +41,7 @@ pub enum Command {
         #[arg(long)]
         offline: bool,
     },
-    /// Apply the definitions, load new files and refresh what is stale
+    /// Apply the definitions, load new files and messages, and refresh what is stale
     Run {
         /// Believe a clock that has jumped far ahead, so that closing and expiry go on
         #[arg(long)]
@@ -52,6 +52,8 @@ pub enum Command {
     },
     /// Run continuously, and take events and queries over HTTP
     Serve(Serve),
+    /// Take events as a server does, and pass them on to servers or Kafka topics
+    Relay(RelayOptions),
     /// Load files into a table, all or nothing, skipping content that is already loaded
     Load {
         table: String,
@@ -194,6 +196,33 @@ pub struct Serve {
     /// Apply edits to the project as they are saved
     #[arg(long)]
     pub watch: bool,
+    /// [default: text on a terminal, otherwise json]
+    #[arg(long, value_enum)]
+    pub log_format: Option<LogFormat>,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("upstream").required(true).args(["to", "config"]))]
+pub struct RelayOptions {
+    /// Pass every table on to this server or relay; repeat it for addresses to fail over to.
+    /// If PENSTOCK_TOKEN is set, it is sent there and required here
+    #[arg(long, value_name = "URL")]
+    pub to: Vec<String>,
+    /// A TOML file with connections, routes and topics to read
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where to listen [default: 127.0.0.1:4142]
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<String>,
+    /// Acknowledge from a log in this folder, and deliver from there
+    #[arg(long, value_name = "DIR")]
+    pub spool: Option<PathBuf>,
+    /// What this relay is called in `status` [default: the host's name]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Trust these PEM certificates for --to, in place of the system's
+    #[arg(long, value_name = "FILE", conflicts_with = "config")]
+    pub tls_ca: Option<PathBuf>,
     /// [default: text on a terminal, otherwise json]
     #[arg(long, value_enum)]
     pub log_format: Option<LogFormat>,

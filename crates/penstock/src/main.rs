@@ -8,6 +8,7 @@ mod demo;
 mod executor;
 mod output;
 mod progress;
+mod relay;
 mod serve;
 mod shell;
 mod show;
@@ -70,6 +71,7 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
         Command::Serve(options) => {
             serve::run(&options, env, &host, tracing::Level::INFO, |_| Ok(()))?
         }
+        Command::Relay(options) => relay::run(options, &host)?,
         Command::Plan { format, offline } => {
             let engine =
                 if offline { Engine::offline(root, env, &host)? } else { open(Access::Read)? };

@@ -52,7 +52,7 @@ pub fn run<T>(
     Ok(())
 }
 
-fn start_logs(format: Option<LogFormat>, level: Level) {
+pub fn start_logs(format: Option<LogFormat>, level: Level) {
     let is_terminal = io::stderr().is_terminal();
     let logs = tracing_subscriber::fmt()
         .with_writer(io::stderr)

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::path::Path;
 
+use penstock_wire::MediaType;
 use regex::Regex;
 
 /// How a table's input is read.
@@ -28,16 +29,18 @@ pub enum Format {
     Nginx,
     Syslog,
     Regex,
+    Avro,
 }
 
 impl Format {
-    pub const NAMES: [(&str, Format); 6] = [
+    pub const NAMES: [(&str, Format); 7] = [
         ("json", Format::Json),
         ("csv", Format::Csv),
         ("parquet", Format::Parquet),
         ("nginx", Format::Nginx),
         ("syslog", Format::Syslog),
         ("regex", Format::Regex),
+        ("avro", Format::Avro),
     ];
 
     /// The format that a file's name gives, looking past endings such as `.1.gz`.
@@ -48,6 +51,7 @@ impl Format {
             "json" | "jsonl" | "ndjson" => Some(Format::Json),
             "csv" | "tsv" | "psv" => Some(Format::Csv),
             "parquet" | "pq" => Some(Format::Parquet),
+            "avro" => Some(Format::Avro),
             _ => None,
         })
     }
@@ -55,6 +59,17 @@ impl Format {
     /// Log files are only ever appended to, so other content at a known path is more events.
     pub fn is_log(self) -> bool {
         matches!(self, Format::Nginx | Format::Syslog | Format::Regex)
+    }
+}
+
+impl From<MediaType> for Format {
+    fn from(media_type: MediaType) -> Self {
+        match media_type {
+            MediaType::Json => Format::Json,
+            MediaType::Csv => Format::Csv,
+            MediaType::Parquet => Format::Parquet,
+            MediaType::Avro => Format::Avro,
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod audit;
 mod cases;
+mod connection;
 mod definitions;
 mod diagnostic;
 mod dialect;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 pub use audit::{Audit, AuditRule};
 pub use cases::{Case, CaseRows};
+pub use connection::{Connection, KafkaConnection, PenstockConnection, Sasl};
 pub use definitions::Definitions;
 pub use diagnostic::{Diagnostic, Site, SourceFile, closest};
 pub use dialect::SqlDialect;
@@ -31,8 +33,8 @@ pub use name::{Name, normalize, quote};
 pub use options::Retention;
 pub use order::relations_read;
 pub use script::{Dependency, Script};
-pub use settings::{HttpSettings, Settings};
-pub use table::{Column, Table, hidden};
+pub use settings::{HttpSettings, Settings, byte_size};
+pub use table::{Column, Metadata, Table, Topic, hidden};
 pub use types::{ColumnType, Member};
 pub use view::View;
 
@@ -80,6 +82,9 @@ impl Project {
         let (definitions, mut sources) =
             (Definitions::parse(&files, &root)?, texts(&settings_file, &files));
         sources.extend(definitions.dependencies().map(|it| (it.name.clone(), it.stamp.clone())));
+        for table in &definitions.tables {
+            settings.check_source(table)?;
+        }
         Ok(Project { root, settings, definitions, sources })
     }
 

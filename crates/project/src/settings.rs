@@ -3,10 +3,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use penstock_timeline::{DAY, HOUR, MINUTE, Period, SECOND, Zone};
+use penstock_wire::expand_variables;
+use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 
-use crate::{Diagnostic, SourceFile};
+use crate::{
+    Connection, Diagnostic, Format, KafkaConnection, SETTINGS_FILE, SourceFile, Table, Topic,
+};
 
 /// `penstock.toml`: what differs between deployments.
 #[derive(Clone, Debug)]
@@ -33,6 +37,7 @@ pub struct Settings {
     /// How long an event waits for a flush at most, in microseconds.
     pub flush_after: i64,
     pub http: HttpSettings,
+    pub connections: BTreeMap<String, Connection>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +52,15 @@ pub struct HttpSettings {
 }
 
 impl HttpSettings {
+    pub fn token(text: String) -> Result<String, Diagnostic> {
+        match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            true => Ok(text),
+            false => Err(Diagnostic::new(
+                "`token` must be printable ASCII without spaces, and not empty",
+            )),
+        }
+    }
+
     pub fn listens_like(&self, other: &Self) -> bool {
         let token = |settings: &Self| settings.token.clone().map(Result::ok);
         (&self.address, token(self), &self.tls_certificate, &self.tls_key)
@@ -99,6 +113,7 @@ impl Default for Settings {
                 tls_key: None,
                 query_timeout: MINUTE,
             },
+            connections: BTreeMap::new(),
         }
     }
 }
@@ -117,7 +132,13 @@ impl Settings {
                 Diagnostic::new(error.message()).at(file, error.span().unwrap_or(0..0))
             })?
             .into_inner();
-        let sections = document.remove("env");
+        let mut sections = document.remove("env");
+        let mut connections = take_connections(&mut document);
+        let sections_by_name = sections.as_mut().and_then(|it| as_table(it.get_mut()));
+        for (name, section) in sections_by_name.into_iter().flat_map(|it| it.iter_mut()) {
+            let own = as_table(section.get_mut()).map(take_connections).unwrap_or_default();
+            connections.extend(own.into_iter().filter(|_| environment == Some(name.get_ref())));
+        }
         let mut values = strings(file, &document)?;
         let mut environments = BTreeMap::new();
         for (name, section) in
@@ -131,17 +152,47 @@ impl Settings {
                     .suggest(name, environments.keys())
             })?);
         }
-        let mut settings = Settings::default();
+        let mut settings =
+            Settings { connections: read_connections(file, connections)?, ..Settings::default() };
         for (key, value) in values {
             let locate = |error: Diagnostic| error.at(file, value.span());
-            let expanded = expand_variables(value.get_ref());
+            let expanded = expand_variables(value.get_ref()).map_err(Diagnostic::new);
             match key {
-                "token" => settings.http.token = Some(expanded.and_then(token).map_err(locate)),
+                "token" => {
+                    settings.http.token =
+                        Some(expanded.and_then(HttpSettings::token).map_err(locate))
+                }
                 _ if is_offline && expanded.is_err() && key != "timezone" => {}
                 _ => expanded.and_then(|value| settings.set(key, value)).map_err(locate)?,
             }
         }
         Ok(settings)
+    }
+
+    /// The connection that a table reads its topic from.
+    pub fn kafka(&self, topic: &Topic) -> Result<&KafkaConnection, Diagnostic> {
+        match self.connections.get(&topic.source) {
+            Some(Connection::Kafka(connection)) => Ok(connection),
+            Some(_) => Err(topic
+                .site
+                .error(format!("the connection `{}` is not of type kafka", topic.source))),
+            None => Err(topic
+                .site
+                .error(format!("{SETTINGS_FILE} has no [connections.{}] section", topic.source))
+                .suggest(&topic.source, self.connections.keys())),
+        }
+    }
+
+    pub(crate) fn check_source(&self, table: &Table) -> Result<(), Diagnostic> {
+        let Some(topic) = &table.topic else { return Ok(()) };
+        match self.kafka(topic)?.schema_registry.is_none()
+            && table.input.format == Some(Format::Avro)
+        {
+            true => {
+                Err(topic.site.error("Avro messages need a `schema_registry` in this connection"))
+            }
+            false => Ok(()),
+        }
     }
 
     fn set(&mut self, key: &str, value: String) -> Result<(), Diagnostic> {
@@ -186,7 +237,9 @@ fn strings<'a>(file: &Arc<SourceFile>, table: &'a DeTable) -> Result<Values<'a>,
         let name: &str = key.get_ref();
         if !KEYS.contains(&name) {
             let unknown = Diagnostic::new(format!("unknown setting `{name}`"));
-            return Err(unknown.at(file, key.span()).suggest(name, KEYS));
+            return Err(unknown
+                .at(file, key.span())
+                .suggest(name, KEYS.iter().chain(&["connections"])));
         }
         let Some(text) = value.get_ref().as_str() else {
             return Err(
@@ -198,17 +251,46 @@ fn strings<'a>(file: &Arc<SourceFile>, table: &'a DeTable) -> Result<Values<'a>,
     Ok(values)
 }
 
-fn expand_variables(mut text: &str) -> Result<String, Diagnostic> {
-    let mut expanded = String::new();
-    while let Some((before, rest)) = text.split_once("${") {
-        let (name, after) =
-            rest.split_once('}').ok_or_else(|| Diagnostic::new("`${` has no closing `}`"))?;
-        let value = std::env::var(name)
-            .map_err(|_| Diagnostic::new(format!("the environment variable {name} is not set")))?;
-        expanded.extend([before, &value]);
-        text = after;
+fn as_table<'a, 'i>(value: &'a mut DeValue<'i>) -> Option<&'a mut DeTable<'i>> {
+    match value {
+        DeValue::Table(table) => Some(table),
+        _ => None,
     }
-    Ok(expanded + text)
+}
+
+fn take_connections<'i>(section: &mut DeTable<'i>) -> Vec<Spanned<DeValue<'i>>> {
+    section.remove("connections").into_iter().collect()
+}
+
+/// An environment's keys override those of the connection of the same name.
+fn read_connections(
+    file: &Arc<SourceFile>,
+    sections: Vec<Spanned<DeValue>>,
+) -> Result<BTreeMap<String, Connection>, Diagnostic> {
+    let mut merged: BTreeMap<String, Spanned<toml::Table>> = BTreeMap::new();
+    for section in sections {
+        let span = section.span();
+        let named =
+            BTreeMap::<String, Spanned<toml::Table>>::deserialize(ValueDeserializer::from(section));
+        let named = named
+            .map_err(|_| Diagnostic::new("expected a [connections.NAME] section").at(file, span))?;
+        for (name, keys) in named {
+            let earlier =
+                merged.entry(name).or_insert(Spanned::new(keys.span(), toml::Table::new()));
+            earlier.get_mut().extend(keys.into_inner());
+        }
+    }
+    let read = |(name, keys): (String, Spanned<toml::Table>)| {
+        let span = keys.span();
+        match keys.into_inner().try_into() {
+            Ok(connection) => Ok((name, connection)),
+            Err::<_, toml::de::Error>(why) => {
+                Err(Diagnostic::new(format!("in the connection `{name}`: {}", why.message()))
+                    .at(file, span))
+            }
+        }
+    };
+    merged.into_iter().map(read).collect()
 }
 
 fn lake_path(text: &str) -> Result<PathBuf, Diagnostic> {
@@ -221,7 +303,7 @@ fn lake_path(text: &str) -> Result<PathBuf, Diagnostic> {
     }
 }
 
-fn byte_size(text: &str) -> Result<usize, Diagnostic> {
+pub fn byte_size(text: &str) -> Result<usize, Diagnostic> {
     let units = [("MiB", 1 << 20), ("GiB", 1 << 30), ("MB", 1_000_000), ("GB", 1_000_000_000)];
     let size = units.iter().find_map(|(unit, bytes)| {
         text.strip_suffix(unit)?.trim().parse::<usize>().ok()?.checked_mul(*bytes)
@@ -237,13 +319,4 @@ fn period(text: &str) -> Result<Period, Diagnostic> {
         Diagnostic::new(format!("`{text}` is not a length of time above zero"))
             .help("write it as \"30 seconds\" or \"7 days\"")
     })
-}
-
-fn token(text: String) -> Result<String, Diagnostic> {
-    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
-        true => Ok(text),
-        false => {
-            Err(Diagnostic::new("`token` must be printable ASCII without spaces, and not empty"))
-        }
-    }
 }

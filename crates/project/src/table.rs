@@ -1,4 +1,5 @@
 mod input_options;
+mod topic;
 
 use penstock_timeline::{DAY, MINUTE};
 use sqlparser::ast::{ColumnOption, Expr, Spanned, TableConstraint};
@@ -10,6 +11,7 @@ use crate::{
     Site, normalize,
 };
 use input_options::{file_patterns, input_options, max_rejected};
+pub use topic::{Metadata, Topic};
 
 /// The columns that Penstock adds to tables. `SELECT *` leaves them out.
 pub mod hidden {
@@ -40,11 +42,14 @@ pub struct Table {
     /// The position of the time column.
     pub time: Option<usize>,
     pub files: Vec<String>,
+    pub topic: Option<Topic>,
     pub input: InputOptions,
     pub on_change: Option<OnChange>,
     pub max_rejected: MaxRejected,
     /// How far behind the clock the table counts as complete, in microseconds.
     pub wait: i64,
+    /// How long a sender that makes no progress holds it open, in microseconds.
+    pub source_timeout: i64,
     /// How far ahead of the clock an event's time may be, in microseconds.
     pub max_future: i64,
     pub retention: Option<Retention>,
@@ -59,11 +64,20 @@ pub struct Column {
     pub not_null: bool,
     pub default: Option<Expr>,
     pub generated: Option<Expr>,
+    pub metadata: Option<Metadata>,
 }
 
 impl Column {
     pub fn plain(member: Member, site: Site) -> Self {
-        Column { member, site, comment: None, not_null: false, default: None, generated: None }
+        Column {
+            member,
+            site,
+            comment: None,
+            not_null: false,
+            default: None,
+            generated: None,
+            metadata: None,
+        }
     }
 }
 
@@ -108,10 +122,12 @@ impl Table {
             key: Vec::new(),
             time,
             files: Vec::new(),
+            topic: None,
             input: InputOptions::default(),
             on_change: None,
             max_rejected: MaxRejected::default(),
             wait: MINUTE,
+            source_timeout: 5 * MINUTE,
             max_future: Table::DEFAULT_MAX_FUTURE,
             retention: None,
             rejected_retention: None,
@@ -133,10 +149,12 @@ impl Table {
         let plain = Table::of_members(name, &site, Vec::new(), None);
         let mut table = Table {
             files: options.read("files", file_patterns)?.unwrap_or_default(),
+            topic: Topic::read(&mut options)?,
             input: input_options(&mut options)?,
             on_change: options.read("on_change", |setting| setting.one_of(&on_change))?,
             max_rejected: options.read("max_rejected", max_rejected)?.unwrap_or_default(),
             wait: options.read("wait", micros)?.unwrap_or(plain.wait),
+            source_timeout: options.read("source_timeout", micros)?.unwrap_or(plain.source_timeout),
             max_future: options.read("max_future", micros)?.unwrap_or(plain.max_future),
             rejected_retention: rejected_retention.or(retention.clone()),
             retention,
@@ -165,6 +183,9 @@ impl Table {
                 .site
                 .error(format!("`{}` has no column to read input into", table.name)));
         }
+        if let Some(topic) = &table.topic {
+            topic.check(&table)?;
+        }
         if table.input.format == Some(Format::Regex) && table.input.pattern.is_none() {
             let help =
                 r"add one with a group for each column: pattern = '(?P<level>\w+) (?P<message>.*)'";
@@ -177,6 +198,7 @@ impl Table {
         let site = self.site.narrow(syntax.name.span);
         let mut member = Member::from_sql(&syntax.name, &syntax.data_type, &syntax.type_site)?;
         member.aliases.extend(syntax.settings.take("renamed_from").map(|it| it.value));
+        let metadata = syntax.settings.read("metadata", |it| Metadata::read(it, &member.kind))?;
         syntax.settings.finish("column")?;
         let name = member.name.to_lowercase();
         if hidden::ALL.contains(&name.as_str()) || name == hidden::OPERATION {
@@ -185,7 +207,7 @@ impl Table {
         if self.columns.iter().any(|earlier| earlier.member.name.to_lowercase() == name) {
             return Err(site.error(format!("the column `{name}` is declared twice")));
         }
-        let mut column = Column::plain(member, site);
+        let mut column = Column { metadata, ..Column::plain(member, site) };
         let mut key_site = None;
         for (option, site) in syntax.options {
             match option {
@@ -203,6 +225,9 @@ impl Table {
         }
         if column.default.is_some() && column.generated.is_some() {
             return Err(column.site.error("a generated column cannot have a DEFAULT"));
+        }
+        if column.metadata.is_some() && column.generated.is_some() {
+            return Err(column.site.error("a generated column cannot hold `metadata`"));
         }
         self.columns.push(column);
         key_site.map_or(Ok(()), |site| self.set_key(vec![self.columns.len() - 1], &site))

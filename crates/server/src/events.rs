@@ -6,19 +6,15 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
-use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use futures::executor::block_on;
-use penstock_engine::{Caller, Cost, Engine, Identity, Receipt, Refusal, Request};
-use penstock_project::Format;
+use penstock_engine::{Caller, Cost, Engine, Receipt, Refusal};
+use penstock_wire::bundle;
 
+use crate::Shared;
 use crate::failure::{Code, Failure};
-use crate::{Shared, body};
+use crate::posted::{self, Posted};
 
 pub(crate) const MAX_AWAITING_COMMIT: usize = 256;
-const MAX_BODY_BYTES: usize = 64 << 20;
-const MAX_NAME_BYTES: usize = 1024;
-/// Leaves room to add a body's length.
-const MAX_POSITION: i64 = 1 << 62;
 
 pub(crate) async fn receive(
     State(shared): State<Arc<Shared>>,
@@ -26,30 +22,10 @@ pub(crate) async fn receive(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Receipt>, Failure> {
-    let (identity, format) = (identity(&headers)?, format(&headers));
-    let is_compressed =
-        match headers.get(CONTENT_ENCODING).map(|it| it.as_bytes().to_ascii_lowercase()).as_deref()
-        {
-            None | Some(b"identity") => false,
-            Some(b"gzip" | b"x-gzip" | b"zstd") => true,
-            _ => {
-                return Err(Failure::new(
-                    Code::UnknownEncoding,
-                    "Content-Encoding must be gzip or zstd",
-                ));
-            }
-        };
-    let (body, share) = body::read(body, MAX_BODY_BYTES, &shared.bodies).await?;
-    let request = Request { body, format, identity };
-    if is_compressed && !request.is_compressed() {
-        return Err(Failure::new(
-            Code::Invalid,
-            "the body is not compressed as its Content-Encoding says",
-        ));
-    }
+    let (posted, share) = posted::read(&headers, body, &shared.bodies).await?;
     let (mut engine, share) = (shared.service.engine(), Arc::new(share));
     loop {
-        match ingest(&shared, &engine, &table, (request.clone(), share.clone())).await? {
+        match ingest(&shared, &engine, &table, (posted.clone(), share.clone())).await? {
             Ok(receipt) => return Ok(Json(receipt)),
             Err(Refusal::Closed) => engine = shared.service.engine_after(&engine).await,
             Err(refusal) => return Err(explain(refusal, &engine)),
@@ -62,11 +38,12 @@ async fn ingest(
     shared: &Shared,
     engine: &Arc<Engine>,
     table: &str,
-    (request, share): (Request, impl Send + 'static),
+    (posted, share): (Posted, impl Send + 'static),
 ) -> Result<Result<Receipt, Refusal>, Failure> {
-    let cost = engine.cost(table, &request);
+    let cost = engine
+        .cost(table, if let Posted::Events(request) = &posted { Some(request) } else { None });
     if cost == Cost::Slight {
-        return Ok(engine.ingest(table, request).await);
+        return Ok(store(engine, table, posted).await);
     }
     let slot =
         (cost == Cost::Commit).then(|| shared.commits.clone().try_acquire_owned()).transpose();
@@ -76,7 +53,7 @@ async fn ingest(
     let (engine, table, (done, outcome)) =
         (engine.clone(), table.to_owned(), tokio::sync::oneshot::channel());
     let work = move || {
-        let receipt = block_on(engine.ingest(&table, request));
+        let receipt = block_on(store(&engine, &table, posted));
         drop((share, slot));
         let _ = done.send(receipt);
     };
@@ -85,6 +62,28 @@ async fn ingest(
         _ => drop(tokio::task::spawn_blocking(work)),
     }
     outcome.await.map_err(Failure::internal)
+}
+
+/// A bundle fails as a whole only where sending it again can help.
+async fn store(engine: &Engine, table: &str, posted: Posted) -> Result<Receipt, Refusal> {
+    let parcels = match posted {
+        Posted::Events(request) => return engine.ingest(table, request).await,
+        Posted::Bundle(packed) => bundle::unpack(&packed).map_err(|why| match why {
+            bundle::Error::TooLarge => Refusal::TooLarge(why.to_string()),
+            bundle::Error::Unreadable(_) => Refusal::Invalid(why.to_string()),
+        })?,
+    };
+    let mut total = Receipt { is_ordered: engine.is_keyed(table), ..Receipt::default() };
+    for (at, outcome) in engine.ingest_parcels(table, parcels).await?.into_iter().enumerate() {
+        match outcome {
+            Ok(receipt) => total.add(receipt),
+            Err(lasting @ (Refusal::Invalid(_) | Refusal::TooLarge(_) | Refusal::KeyReused)) => {
+                total.refused.push(explain(lasting, engine).of_parcel(at));
+            }
+            Err(passing) => return Err(passing),
+        }
+    }
+    Ok(total)
 }
 
 fn explain(refusal: Refusal, engine: &Engine) -> Failure {
@@ -102,42 +101,4 @@ fn explain(refusal: Refusal, engine: &Engine) -> Failure {
         }
     };
     Failure::new(code, refusal)
-}
-
-fn format(headers: &HeaderMap) -> Option<Format> {
-    let media_type =
-        headers.get(CONTENT_TYPE)?.to_str().ok()?.split(';').next()?.trim().to_lowercase();
-    match media_type.rsplit(['/', '+', '.']).next()?.trim_start_matches("x-") {
-        "json" | "ndjson" | "jsonl" | "jsonlines" => Some(Format::Json),
-        "csv" | "tab-separated-values" => Some(Format::Csv),
-        "parquet" => Some(Format::Parquet),
-        _ => None,
-    }
-}
-
-fn identity(headers: &HeaderMap) -> Result<Identity, Failure> {
-    let invalid = |why: String| Failure::new(Code::Invalid, why);
-    let text = |name: &str| match &headers.get_all(name).iter().collect::<Vec<_>>()[..] {
-        [] => Ok(None),
-        [value]
-            if let Ok(text) = str::from_utf8(value.as_bytes())
-                && (1..=MAX_NAME_BYTES).contains(&text.len()) =>
-        {
-            Ok(Some(text.to_owned()))
-        }
-        _ => Err(invalid(format!(
-            "{name} must be given once, as 1 to {MAX_NAME_BYTES} bytes of UTF-8"
-        ))),
-    };
-    match (text("Idempotency-Key")?, text("Penstock-Source")?, text("Penstock-Position")?) {
-        (None, None, None) => Ok(Identity::None),
-        (Some(key), None, None) => Ok(Identity::Key(key)),
-        (None, Some(source), Some(position)) => match position.parse() {
-            Ok(offset @ 0..=MAX_POSITION) => Ok(Identity::Position { source, offset }),
-            _ => Err(invalid("Penstock-Position must be a count of bytes".into())),
-        },
-        _ => Err(invalid(
-            "send either Idempotency-Key, or both Penstock-Source and Penstock-Position".into(),
-        )),
-    }
 }

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use penstock_wire::Refused;
 use serde_json::json;
 
 /// An error, answered as `{"error", "code"}`.
@@ -56,6 +57,14 @@ impl Code {
         }
     }
 
+    /// Among those that a request with events can get.
+    pub fn named(name: &str) -> Option<Code> {
+        use Code::*;
+        [Invalid, NotFound, KeyReused, TooLarge, MemoryFull, DiskFull]
+            .into_iter()
+            .find(|it| it.name() == name)
+    }
+
     pub fn name(self) -> &'static str {
         self.meaning().0
     }
@@ -64,6 +73,11 @@ impl Code {
 impl Failure {
     pub fn new(code: Code, message: impl Display) -> Self {
         Failure { code, message: format!("{message:#}") }
+    }
+
+    pub fn of_parcel(self, parcel: usize) -> Refused {
+        let (code, status) = self.code.meaning();
+        Refused { parcel, status: status.as_u16(), code: code.into(), error: self.message }
     }
 
     pub fn internal(error: impl Display) -> Self {

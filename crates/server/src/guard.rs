@@ -27,7 +27,7 @@ impl Guard {
         if !is_on_loopback && token.is_none() {
             bail!(
                 "other machines can reach {}, so it needs a token\n\
-                 help: add token = \"${{PENSTOCK_TOKEN}}\" to penstock.toml and set that variable, or listen on 127.0.0.1",
+                 help: add token = \"${{PENSTOCK_TOKEN}}\" to the settings and set that variable, or listen on 127.0.0.1",
                 settings.address
             );
         }

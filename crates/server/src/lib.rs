@@ -5,6 +5,8 @@ mod events;
 mod failure;
 mod guard;
 mod listen;
+mod posted;
+mod relay;
 mod schemas;
 mod sql;
 
@@ -22,6 +24,8 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 use penstock_engine::Service;
 use penstock_project::HttpSettings;
+use penstock_relay::Relay;
+use penstock_wire::METRICS_MEDIA_TYPE;
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
@@ -31,6 +35,7 @@ use failure::{Code, Failure};
 use guard::Guard;
 use listen::Listener;
 
+const EVENTS_PATH: &str = "/v1/tables/{table}/events";
 /// How long requests under way get to finish when the server stops.
 const DRAIN: Duration = Duration::from_secs(10);
 
@@ -70,26 +75,44 @@ impl Door {
     }
 
     pub fn serve(self, service: Arc<Service>, threads: usize) -> Result<Server> {
-        // A blocking thread decodes a request, and then waits for its sync.
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(threads)
-            .max_blocking_threads(2 * threads + 2)
-            .enable_all()
-            .build()?;
         let [bodies, queries, commits] =
             [body::MAX_BYTES_IN_TRANSIT, sql::MAX_RUNNING, events::MAX_AWAITING_COMMIT]
                 .map(|it| Arc::new(Semaphore::new(it)));
         let shared = Arc::new(Shared { service, guard: self.guard, bodies, queries, commits });
-        let (url, stopping) = (self.listener.url()?, CancellationToken::new());
-        let accepting = {
-            let _context = runtime.enter();
-            self.listener.accept(routes(shared), stopping.clone())?
-        };
-        Ok(Server { url, stopping, listening: runtime.spawn(accepting), runtime })
+        // A blocking thread decodes a request, and then waits for its sync.
+        Server::start(self.listener, routes(shared), threads, 2 * threads + 2)
+    }
+
+    pub fn relay(self, relay: Arc<Relay>, threads: usize) -> Result<Server> {
+        Server::start(
+            self.listener,
+            relay::routes(relay, self.guard),
+            threads,
+            relay::MAX_UNDER_WAY,
+        )
     }
 }
 
 impl Server {
+    fn start(
+        listener: Listener,
+        routes: Router,
+        threads: usize,
+        blocking_threads: usize,
+    ) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .max_blocking_threads(blocking_threads)
+            .enable_all()
+            .build()?;
+        let (url, stopping) = (listener.url()?, CancellationToken::new());
+        let accepting = {
+            let _context = runtime.enter();
+            listener.accept(routes, stopping.clone())?
+        };
+        Ok(Server { url, stopping, listening: runtime.spawn(accepting), runtime })
+    }
+
     /// Catches SIGTERM and SIGINT from now on. The result blocks until one comes, or its
     /// argument is cancelled.
     pub fn signals(&self) -> Result<impl FnMut(&CancellationToken) + Send + use<>> {
@@ -117,23 +140,29 @@ impl Server {
 
 fn routes(shared: Arc<Shared>) -> Router {
     let openapi = async || ([(CONTENT_TYPE, "application/json")], include_str!("../openapi.json"));
-    let missing =
-        async || Failure::new(Code::NotFound, "no such endpoint; /openapi.json lists them");
-    Router::new()
-        .route("/v1/tables/{table}/events", post(events::receive))
+    let routes = Router::new()
+        .route(EVENTS_PATH, post(events::receive))
         .route("/v1/tables/{table}/schemas", get(schemas::list))
         .route("/v1/tables/{table}/schemas/{version}", get(schemas::export))
         .route("/v1/sql", post(sql::answer))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
-        .route("/openapi.json", get(openapi))
-        .fallback(missing)
+        .route("/openapi.json", get(openapi));
+    with_fallbacks(routes, "no such endpoint; /openapi.json lists them")
+        .layer(middleware::from_fn_with_state(shared.clone(), guarded))
+        .with_state(shared)
+}
+
+fn with_fallbacks<S: Clone + Send + Sync + 'static>(
+    routes: Router<S>,
+    missing: &'static str,
+) -> Router<S> {
+    routes
+        .fallback(async move || Failure::new(Code::NotFound, missing))
         .method_not_allowed_fallback(async || {
             Failure::new(Code::WrongMethod, "this endpoint takes another method")
         })
-        .layer(middleware::from_fn_with_state(shared.clone(), guarded))
-        .with_state(shared)
 }
 
 async fn guarded(
@@ -163,5 +192,5 @@ async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) 
 async fn metrics(State(shared): State<Arc<Shared>>) -> Result<impl IntoResponse, Failure> {
     let text = tokio::task::spawn_blocking(move || shared.service.engine().metrics_text()).await;
     let text = text.map_err(Failure::internal)?.map_err(Failure::internal)?;
-    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+    Ok(([(CONTENT_TYPE, METRICS_MEDIA_TYPE)], text))
 }

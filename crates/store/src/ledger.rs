@@ -7,7 +7,8 @@ pub(crate) mod view;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use penstock_timeline::{Changes, Instant, RangeSet};
+use penstock_timeline::{Changes, DAY, Instant, RangeSet};
+use penstock_wire::Partition;
 use serde::{Deserialize, Serialize};
 
 use crate::{DataFile, Previous, ViewState};
@@ -34,6 +35,8 @@ pub struct Ledger {
     /// The idempotency keys of those records, oldest first.
     pub keys: Vec<KeyFile>,
     pub sources: BTreeMap<String, SourceState>,
+    /// The agents and relays that hold the table open, and at what time.
+    pub senders: BTreeMap<String, Instant>,
     /// Rows before this time have expired.
     pub floor: Option<Instant>,
     pub arrived: Arrivals,
@@ -90,9 +93,42 @@ pub struct KeyFile {
 /// What a producer that sends its positions has delivered.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SourceState {
-    /// Of bytes. Batches can arrive out of order.
+    /// Of bytes or offsets. Batches can arrive out of order.
     pub received: RangeSet,
     pub heard_at: Instant,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<KnownFile>,
+    /// The source that this is another name for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub same_as: Option<String>,
+    /// Its agent has said that the file no longer exists.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_gone: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<PartitionState>,
+}
+
+/// How a generation of a file is recognised once its agent has lost its state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KnownFile {
+    pub agent: String,
+    pub path: String,
+    /// The state that has claimed it last.
+    pub state: u32,
+    pub lines: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionState {
+    pub partition: Partition,
+    /// The offset to read next.
+    pub next: i64,
+    /// How many offsets were deleted unread, and when that was last found.
+    pub lost: Option<(u64, Instant)>,
+}
+
+impl PartitionState {
+    pub const LOSS_SHOWN: i64 = 7 * DAY;
 }
 
 /// A version of one table. The id tells it from a later table of the same name.

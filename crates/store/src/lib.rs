@@ -28,8 +28,8 @@ pub use file::DataFile;
 pub use lake::{Held, Lake};
 pub use ledger::view::{Backfill, FailedRebuild, Failures, Finding, Late, ViewState};
 pub use ledger::{
-    Arrivals, Digest, KeyFile, Ledger, LoadedFile, PairedRejects, Position, SchemaLog, SourceState,
-    Stamp, Unfinished,
+    Arrivals, Digest, KeyFile, KnownFile, Ledger, LoadedFile, PairedRejects, PartitionState,
+    Position, SchemaLog, SourceState, Stamp, Unfinished,
 };
 pub use local::{DurableFolder, WriterLock};
 pub use previous::Previous;

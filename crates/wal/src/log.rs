@@ -25,7 +25,8 @@ pub struct Record {
 /// What a log's folder held when it was read.
 pub struct Segments {
     folder: PathBuf,
-    contents: Vec<(Sequence, Bytes)>,
+    /// Each one's first sequence, and its bytes if they were wanted.
+    contents: Vec<(Sequence, Option<Bytes>)>,
 }
 
 fn path_of(folder: &Path, first: Sequence) -> PathBuf {
@@ -39,18 +40,42 @@ fn framing_of(folder: &Path) -> Framing {
 impl Segments {
     /// Safe beside a writer, if what has been flushed is looked up afterwards.
     pub fn read(disk: &dyn Disk, folder: &Path) -> Result<Self, Error> {
+        Self::read_some(disk, folder, |_| true)
+    }
+
+    /// Reads only the segment with the record that follows `after`, as a log can be far larger
+    /// than memory.
+    pub fn read_next(disk: &dyn Disk, folder: &Path, after: Sequence) -> Result<Self, Error> {
+        let mut is_found = false;
+        Self::read_some(disk, folder, |end| {
+            end > after + 1 && !std::mem::replace(&mut is_found, true)
+        })
+    }
+
+    /// `is_wanted` is given the sequence that follows a segment.
+    fn read_some(
+        disk: &dyn Disk,
+        folder: &Path,
+        mut is_wanted: impl FnMut(Sequence) -> bool,
+    ) -> Result<Self, Error> {
         let names = disk.list(folder)?;
         let mut firsts: Vec<Sequence> =
             names.iter().filter_map(|name| name.strip_suffix(".log")?.parse().ok()).collect();
         firsts.sort();
         let mut contents = Vec::new();
-        for first in firsts {
-            match disk.read(&path_of(folder, first)) {
+        for (at, &first) in firsts.iter().enumerate() {
+            let end = firsts.get(at + 1).copied().unwrap_or(Sequence::MAX);
+            match is_wanted(end).then(|| disk.read(&path_of(folder, first))).transpose() {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 content => contents.push((first, content?)),
             }
         }
         Ok(Segments { folder: folder.into(), contents })
+    }
+
+    /// The first record that has not been trimmed.
+    pub fn first(&self) -> Option<Sequence> {
+        self.contents.first().map(|(first, _)| *first)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -66,6 +91,7 @@ impl Segments {
             if end <= wanted {
                 continue;
             }
+            let Some(content) = content else { break };
             let path = path_of(&self.folder, *first);
             if let Some(format) = segment::format(content).filter(|format| *format > FORMAT) {
                 return Err(Error::Newer { path, format });

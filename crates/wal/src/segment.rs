@@ -8,7 +8,7 @@ use twox_hash::XxHash3_128;
 use crate::Sequence;
 
 const SIGNATURE: &[u8; 12] = b"PENSTOCK-LOG";
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 const START_BYTES: usize = SIGNATURE.len() + 4;
 const MARK: &[u8; 8] = b"\xffFRAME\xfe\0";
 const HEADER_BYTES: usize = MARK.len() + 4 * 8;
@@ -59,7 +59,7 @@ impl Framing {
 
     /// The payloads of the intact frames that a segment starts with, and the bytes after those.
     pub fn read(self, segment: &Bytes, first: Sequence) -> (Vec<Bytes>, Bytes) {
-        if format(segment) != Some(FORMAT) {
+        if !matches!(format(segment), Some(1..=FORMAT)) {
             return (Vec::new(), segment.clone());
         }
         let (mut payloads, mut rest) = (Vec::new(), segment.slice(START_BYTES..));

@@ -62,6 +62,16 @@ impl Framing {
         (Span::line(cursor.bytes, start, cursor.at), outcome)
     }
 
+    /// A last one that is cut off is among them.
+    pub(crate) fn documents(bytes: &[u8]) -> impl Iterator<Item = Span> {
+        let mut cursor = Cursor::new(bytes, Framing::Documents);
+        std::iter::from_fn(move || {
+            let start = Framing::Documents.next_record(&mut cursor).then_some(cursor.at)?;
+            cursor.at = document_end(bytes, start).unwrap_or(bytes.len());
+            Some(Span { start, end: cursor.at })
+        })
+    }
+
     pub(crate) fn whole_documents(bytes: &[u8]) -> usize {
         let mut cursor = Cursor::new(bytes, Framing::Documents);
         let mut whole = 0;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Field, Schema};
-use penstock_decode::{Body, Target};
+use penstock_decode::{Body, Content, Target};
 use penstock_project::{CaseRows, InputOptions, Member};
 use penstock_query::{conform, stored_type};
 use penstock_timeline::Zone;
@@ -95,7 +95,7 @@ fn read(
     let members: Vec<Member> = schema.fields().iter().map(|it| Member::of_field(it)).collect();
     let target = Target { members, time: None, options: InputOptions::default(), zone };
     let all = 0..target.members.len();
-    let Some(body) = Body::open(rows.text.clone().into(), None, &target)? else {
+    let Some(body) = Body::open(Content::open(rows.text.clone().into())?, None, &target)? else {
         return Ok((Vec::new(), all.collect()));
     };
     let named =

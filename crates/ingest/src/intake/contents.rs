@@ -12,10 +12,10 @@ use penstock_wal::{Segments, Sequence};
 
 use super::entry::Entry;
 use super::keys::{KeyFiles, Keys};
+use super::senders::Senders;
+use super::sources::Sources;
 use crate::Stored;
 
-/// Past this, the source that was heard from longest ago is forgotten.
-const MAX_SOURCES: usize = 10_000;
 /// This many small chunks in a row are merged, so that a query has few to visit.
 const SMALL_CHUNKS_MERGED: usize = 32;
 
@@ -27,7 +27,8 @@ pub(super) struct Contents {
     rows: Tail,
     rejects: Tail,
     pub keys: Keys,
-    pub sources: BTreeMap<String, SourceState>,
+    pub sources: Sources,
+    pub senders: Senders,
     /// Runs ahead of the ledger's while rows are being expired.
     pub floor: Option<Instant>,
     pub earliest_being_logged: Instant,
@@ -66,6 +67,7 @@ pub(crate) struct Sealed {
     pub rejects: Vec<Arc<Chunk>>,
     pub keys: KeyFiles,
     pub sources: BTreeMap<String, SourceState>,
+    pub senders: BTreeMap<String, Instant>,
 }
 
 impl PinnedTable {
@@ -99,7 +101,8 @@ impl Contents {
             rows: Tail::default(),
             rejects: Tail::default(),
             keys,
-            sources: ledger.sources.clone(),
+            sources: Sources(ledger.sources.clone()),
+            senders: Senders::resume(&ledger.senders, stored.appended.lake.clock.now()),
             floor: ledger.floor,
             earliest_being_logged: END,
             sealed: (0, 0),
@@ -139,15 +142,7 @@ impl Contents {
         self.last = sequence;
         self.waiting_since = self.waiting_since.or(Some(self.elapsed()));
         entry.marks.keys.into_iter().for_each(|key| self.keys.add(key));
-        for delivery in entry.marks.deliveries {
-            let source = self.sources.entry(delivery.source).or_default();
-            source.received = source.received.union(&delivery.bytes.into());
-            source.heard_at = delivery.at;
-            if self.sources.len() > MAX_SOURCES {
-                let quietest = self.sources.iter().min_by_key(|(_, source)| source.heard_at);
-                quietest.map(|(name, _)| name.clone()).map(|name| self.sources.remove(&name));
-            }
-        }
+        entry.marks.deliveries.into_iter().for_each(|delivery| self.sources.apply(delivery));
         self.rows.add(sequence, entry.rows, &self.stored.appended, self.sealed.0)?;
         if sequence > self.stored.rejected.ledger.flushed_of(&self.log_id) {
             self.rejects.add(sequence, entry.rejects, &self.stored.rejected, self.sealed.0)?;
@@ -189,8 +184,17 @@ impl Contents {
         Some(Backlog { age: self.elapsed() - self.waiting_since?, bytes: self.bytes() })
     }
 
-    pub fn seal(&mut self, now: Instant) -> Option<Sealed> {
+    /// A sender that has come or let go calls for a flush, so that a restart knows.
+    pub fn review_senders(&mut self, now: Instant, timeout: i64) {
+        if !self.senders.review(now, timeout).keys().eq(self.stored.appended.ledger.senders.keys())
+        {
+            self.waiting_since = self.waiting_since.or(Some(self.elapsed()));
+        }
+    }
+
+    pub fn seal(&mut self, now: Instant, source_timeout: i64) -> Option<Sealed> {
         self.waiting_since?;
+        self.sources.prune(now);
         self.sealed = (self.last, self.elapsed());
         Some(Sealed {
             log_id: self.log_id.clone(),
@@ -198,7 +202,8 @@ impl Contents {
             rows: self.rows.chunks(),
             rejects: self.rejects.chunks(),
             keys: self.keys.store(&self.stored.appended.ledger.keys, now),
-            sources: self.sources.clone(),
+            sources: self.sources.0.clone(),
+            senders: self.senders.review(now, source_timeout),
         })
     }
 }

@@ -7,10 +7,10 @@ use arrow::error::ArrowError;
 use arrow::ipc::CompressionType;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
-use penstock_timeline::{Instant, Range};
 use serde::{Deserialize, Serialize};
 
 use super::keys::Key;
+use super::sources::Delivery;
 
 /// An entry of this size is compressed, and by the thread that decoded it.
 pub(super) const LARGE_BYTES: usize = 128 << 10;
@@ -29,13 +29,6 @@ pub(super) struct Marks {
     pub deliveries: Vec<Delivery>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Delivery {
-    pub source: String,
-    pub bytes: Range,
-    pub at: Instant,
-}
-
 impl Entry {
     pub fn bytes(&self) -> usize {
         self.rows.iter().chain(&self.rejects).map(RecordBatch::get_array_memory_size).sum()
@@ -43,7 +36,6 @@ impl Entry {
 
     pub fn absorb(&mut self, other: Entry) {
         self.marks.keys.extend(other.marks.keys);
-        self.marks.deliveries.extend(other.marks.deliveries);
         self.rows.extend(other.rows);
         self.rejects.extend(other.rejects);
     }

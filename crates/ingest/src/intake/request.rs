@@ -1,70 +1,29 @@
 //! From a request's bytes to the rows and rejects that it would add.
 
 use arrow::array::RecordBatch;
-use bytes::Bytes;
-use penstock_decode::{Body, Compression, Target};
+use penstock_decode::{Body, Compression, Content, Reject, Target};
 use penstock_project::{Format, Table};
 use penstock_store::instants;
 use penstock_timeline::{END, Instant, NULL_TIME, Range};
-use serde::Serialize;
+use penstock_wire::{Identity, Parcel, Request};
 
 use super::Lease;
-use super::entry::{Delivery, Entry, LARGE_BYTES};
+use super::entry::{Entry, LARGE_BYTES};
 use super::keys::Key;
+use super::sources::Stream;
 use crate::rows::{Provenance, RowMaker};
 use crate::{RowRules, Stored};
 
 /// The `_source` of events whose producer names none.
 const UNNAMED_SOURCE: &str = "http";
 /// Loads of files count from 1.
-const NO_LOAD: i64 = 0;
+pub(super) const NO_LOAD: i64 = 0;
 
-#[derive(Clone)]
-pub struct Request {
-    /// Plain, gzip or zstd.
-    pub body: Bytes,
-    /// What the body's media type says. The table's `format` overrides it.
-    pub format: Option<Format>,
-    pub identity: Identity,
-}
-
-/// How a resend is told from new events.
-#[derive(Clone)]
-pub enum Identity {
-    None,
-    Key(String),
-    /// The body's first byte is at `offset` in the source.
-    Position {
-        source: String,
-        offset: i64,
-    },
-}
-
-impl Request {
-    pub fn is_compressed(&self) -> bool {
-        Compression::of(&self.body).is_some()
-    }
-
-    /// Decoding it takes less time than handing it to another thread would.
-    pub fn is_quick(&self) -> bool {
-        self.body.len() <= 8 << 10 && !self.is_compressed() && !self.body.ends_with(b"PAR1")
-    }
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Receipt {
-    pub accepted: u64,
-    pub rejected: u64,
-    pub duplicate: u64,
-    /// The first few.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub rejects: Vec<Rejection>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Rejection {
-    pub line: i64,
-    pub reason: String,
+/// Decoding it takes less time than handing it to another thread would.
+pub fn is_quick(Request { body, record_start, .. }: &Request) -> bool {
+    let is_packed =
+        Compression::of(body).is_some() || body.ends_with(b"PAR1") || body.starts_with(b"Obj");
+    body.len() <= 8 << 10 && !is_packed && record_start.is_none()
 }
 
 /// Why a request was not acknowledged, by what its sender should do.
@@ -109,7 +68,7 @@ impl From<penstock_decode::Error> for Refusal {
         use penstock_decode::Error::{Io, RecordTooLong, TooLarge};
         match error {
             RecordTooLong { .. } | TooLarge => Refusal::TooLarge(error.to_string()),
-            Io(_) => Refusal::Invalid(format!("the body cannot be decompressed: {error}")),
+            Io(_) => Refusal::Invalid(format!("the body cannot be unpacked: {error}")),
             _ => Refusal::Invalid(error.to_string()),
         }
     }
@@ -119,6 +78,7 @@ impl From<penstock_decode::Error> for Refusal {
 pub struct Intaker {
     pub table: Table,
     pub target: Target,
+    pub message_target: Target,
     pub rules: Box<dyn RowRules>,
 }
 
@@ -127,36 +87,79 @@ pub(super) struct Batch {
     pub entry: Entry,
     /// The entry as the log holds it, if it is large.
     pub encoded: Option<Vec<u8>>,
-    /// With a position: where in the source each row is, and each reject.
+    pub claim: Option<Claim>,
+    /// With a claim: where in its stream each row is, and each reject.
     pub places: [Vec<Range>; 2],
     pub earliest: Instant,
     pub lease: Lease,
 }
 
+/// The positions that a request covers.
+pub(super) struct Claim {
+    pub stream: Stream,
+    pub range: Range,
+    pub lost: u64,
+    /// For the messages that a relay has written: each one's offset, and its place in its origin.
+    pub forwarded: Vec<(Origin, Vec<(i64, Range)>)>,
+}
+
+pub(super) enum Origin {
+    Key(String),
+    Stream(Stream),
+}
+
 impl Batch {
     pub fn new(lease: Lease) -> Self {
-        Batch {
-            entry: Entry::default(),
-            encoded: None,
-            places: Default::default(),
-            earliest: END,
-            lease,
+        let (entry, encoded, claim, places) = Default::default();
+        Batch { entry, encoded, claim, places, earliest: END, lease }
+    }
+
+    pub fn add_rows(&mut self, rows: RecordBatch, maker: &RowMaker) -> Result<(), Refusal> {
+        if let Some(time) = maker.table.time {
+            let times = instants(rows.column(time), maker.zone);
+            let real = times.iter().copied().filter(|time| *time != NULL_TIME);
+            self.earliest = real.fold(self.earliest, Instant::min);
         }
+        if rows.num_rows() > 0 {
+            self.lease.grow(self.entry.rows.push_mut(rows).get_array_memory_size())?;
+        }
+        Ok(())
+    }
+
+    pub fn add_rejects(
+        &mut self,
+        rejects: &[Reject],
+        maker: &RowMaker,
+        from: &Provenance,
+    ) -> Result<(), Refusal> {
+        if !rejects.is_empty() {
+            let rejects = maker.rejects(rejects, from).map_err(Refusal::failed)?;
+            self.lease.grow(self.entry.rejects.push_mut(rejects).get_array_memory_size())?;
+        }
+        Ok(())
     }
 }
 
 impl Intaker {
+    pub(super) fn maker(&self, stored: &Stored, floor: Option<Instant>) -> RowMaker<'_> {
+        let mut maker =
+            RowMaker::new(&self.table, &*self.rules, &stored.appended, &stored.rejected);
+        maker.floor = floor;
+        maker
+    }
+
     pub(super) fn decode(
         &self,
-        request: Request,
-        stored: &Stored,
-        floor: Option<Instant>,
+        parcel: Parcel,
+        maker: &RowMaker,
         lease: Lease,
     ) -> Result<Batch, Refusal> {
         let mut batch = Batch::new(lease);
         batch.lease.grow(0)?;
-        if let Some(body) = Body::open(request.body, request.format, &self.target)? {
-            self.fill(&mut batch, &body, &request.identity, stored, floor)?;
+        match parcel {
+            Parcel::Events(request) => self.fill_from_request(&mut batch, request, maker)?,
+            Parcel::Messages(messages) => self.fill_from_messages(&mut batch, &messages, maker)?,
+            Parcel::Heartbeat(_) => {}
         }
         if batch.entry.bytes() >= LARGE_BYTES {
             batch.encoded = Some(batch.entry.encode().map_err(Refusal::failed)?);
@@ -164,34 +167,66 @@ impl Intaker {
         Ok(batch)
     }
 
+    fn fill_from_request(
+        &self,
+        batch: &mut Batch,
+        request: Request,
+        maker: &RowMaker,
+    ) -> Result<(), Refusal> {
+        let (content, source) = (Content::of_request(&request)?, request.identity.source());
+        let Some(mut body) = Body::open(content, request.format.map(Format::from), &self.target)?
+        else {
+            return Ok(());
+        };
+        let text_start = body.content.text_start().ok_or_else(|| {
+            Refusal::Invalid(
+                "a position needs a body of UTF-8 text; send an Idempotency-Key instead".into(),
+            )
+        });
+        // Past a source's start, a body repeats what tells its layout. That takes up no place.
+        let position = match request.identity {
+            Identity::None => None,
+            Identity::Key(key) => {
+                batch.entry.marks.keys.push(Key::new(&key, &body.content.bytes, maker.now));
+                None
+            }
+            Identity::Numbered { stream, number } => {
+                let (stream, range) = (Stream::Numbered(stream), Range::new(number, number + 1));
+                batch.claim = Some(Claim { stream, range, lost: 0, forwarded: Vec::new() });
+                None
+            }
+            Identity::Position { source, offset } => {
+                let (text_start, header) = (text_start?, body.header_bytes());
+                let repeated = if offset > 0 && header > 0 { text_start + header } else { 0 };
+                Some((Stream::Named(source), offset, repeated, text_start))
+            }
+            Identity::File { generation, offset, repeated } => {
+                Some((Stream::File(generation), offset, repeated, text_start?))
+            }
+        };
+        let (mut skipped, mut text_offset) = (0, None);
+        if let Some((stream, offset, repeated, text_start)) = position {
+            let content_offset = offset - repeated as i64;
+            let range = Range::new(offset, content_offset + body.content.bytes.len() as i64);
+            batch.claim = Some(Claim { stream, range, lost: 0, forwarded: Vec::new() });
+            (skipped, text_offset) =
+                (repeated.saturating_sub(text_start), Some(content_offset + text_start as i64));
+        }
+        body.frame(skipped, request.record_start.as_deref())?;
+        self.fill(batch, &body, source.as_deref(), text_offset, maker)
+    }
+
+    /// `text_offset` is where in its source the body's text starts.
     pub(super) fn fill(
         &self,
         batch: &mut Batch,
         body: &Body,
-        identity: &Identity,
-        stored: &Stored,
-        floor: Option<Instant>,
+        source: Option<&str>,
+        text_offset: Option<i64>,
+        maker: &RowMaker,
     ) -> Result<(), Refusal> {
-        let mut maker =
-            RowMaker::new(&self.table, &*self.rules, &stored.appended, &stored.rejected);
-        maker.floor = floor;
-        let (mut source, mut text_offset) = (UNNAMED_SOURCE, None);
-        match identity {
-            Identity::None => {}
-            Identity::Key(key) => {
-                batch.entry.marks.keys.push(Key::new(key, &body.content, maker.now))
-            }
-            Identity::Position { source: name, offset } => {
-                let (bytes, text) = locate(body, *offset)?;
-                batch.entry.marks.deliveries.push(Delivery {
-                    source: name.clone(),
-                    bytes,
-                    at: maker.now,
-                });
-                (source, text_offset) = (name, Some(text));
-            }
-        }
-        let from = Provenance { source, load: NO_LOAD, sequence: 0 };
+        let from =
+            Provenance { source: source.unwrap_or(UNNAMED_SOURCE), load: NO_LOAD, sequence: 0 };
         body.decode(&self.target, maker.now, |decoded, piece_offset| {
             let row_places: Vec<_> = text_offset.iter().flat_map(|_| decoded.places()).collect();
             let (rows, rejects) = maker.rows(decoded, &from).map_err(Refusal::failed)?;
@@ -205,44 +240,8 @@ impl Intaker {
                 batch.places[0].extend(row_places.iter().filter(is_kept).map(in_source));
                 batch.places[1].extend(rejects.iter().map(|reject| in_source(&reject.place)));
             }
-            if let Some(time) = self.table.time {
-                let times = instants(rows.column(time), maker.zone);
-                let real = times.iter().copied().filter(|time| *time != NULL_TIME);
-                batch.earliest = real.fold(batch.earliest, Instant::min);
-            }
-            keep(rows, &mut batch.entry.rows, &mut batch.lease)?;
-            if !rejects.is_empty() {
-                let rejects = maker.rejects(&rejects, &from).map_err(Refusal::failed)?;
-                keep(rejects, &mut batch.entry.rejects, &mut batch.lease)?;
-            }
-            Ok(())
+            batch.add_rows(rows, maker)?;
+            batch.add_rejects(&rejects, maker, &from)
         })
     }
-}
-
-fn keep(
-    rows: RecordBatch,
-    batches: &mut Vec<RecordBatch>,
-    lease: &mut Lease,
-) -> Result<(), Refusal> {
-    if rows.num_rows() > 0 {
-        lease.grow(batches.push_mut(rows).get_array_memory_size())?;
-    }
-    Ok(())
-}
-
-/// The bytes of the source that a body covers, and where in the source its text starts. Past a
-/// source's start, a CSV body repeats the header, which takes up no place.
-fn locate(body: &Body, offset: i64) -> Result<(Range, i64), Refusal> {
-    let not_text = || {
-        Refusal::Invalid(
-            "a position needs a body of UTF-8 text; send an Idempotency-Key instead".into(),
-        )
-    };
-    let text_start = body.text_start().ok_or_else(not_text)?;
-    let repeated =
-        if offset > 0 && body.header_bytes() > 0 { text_start + body.header_bytes() } else { 0 };
-    let content_offset = offset - repeated as i64;
-    let end = content_offset + body.content.len() as i64;
-    Ok((Range::new(offset, end), content_offset + text_start as i64))
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use penstock_decode::Body;
 use penstock_project::Format;
 use penstock_store::threads::lock;
+use penstock_wire::{Identity, Parcel, Request};
 
 use super::commit::{Reply, Submission};
 use super::keys::Key;
 use super::request::Batch;
-use super::{Identity, Intaker, Lease, Request, Shared};
+use super::{Intaker, Lease, Shared, is_quick};
 
 pub(super) struct Single {
     pub intaker: Arc<Intaker>,
@@ -25,9 +26,12 @@ impl Intaker {
         let line = request.body.trim_ascii_end();
         // A keyed table needs its requests in their order.
         !self.table.is_keyed()
-            && request.is_quick()
-            && matches!(self.table.input.format.or(request.format), None | Some(Format::Json))
-            && !matches!(request.identity, Identity::Position { .. })
+            && is_quick(request)
+            && matches!(
+                self.table.input.format.or(request.format.map(Format::from)),
+                None | Some(Format::Json)
+            )
+            && matches!(request.identity, Identity::None | Identity::Key(_))
             && line.starts_with(b"{")
             && !line.contains(&b'\n')
     }
@@ -38,12 +42,11 @@ impl Shared {
     pub(super) fn decode_singles(&self, singles: Vec<Single>) -> Vec<Submission> {
         let Some(intaker) = singles.first().map(|it| it.intaker.clone()) else { return Vec::new() };
         let contents = lock(&self.contents);
-        let (stored, floor) = (contents.stored.clone(), contents.floor);
-        let (now, mut seen, mut keys) =
-            (stored.appended.lake.clock.now(), HashSet::new(), Vec::new());
+        let maker = intaker.maker(&contents.stored, contents.floor);
+        let (mut seen, mut keys) = (HashSet::new(), Vec::new());
         let (new, mut apart): (Vec<_>, Vec<_>) = singles.into_iter().partition(|single| {
             let Identity::Key(key) = &single.request.identity else { return true };
-            let key = Key::new(key, &single.request.body, now);
+            let key = Key::new(key, &single.request.body, maker.now);
             let is_new = contents.keys.body_of(&key).is_none() && seen.insert(key.hash);
             keys.extend(is_new.then_some(key));
             is_new
@@ -53,7 +56,7 @@ impl Shared {
         let lines: Vec<&[u8]> = new.iter().map(|it| &*it.request.body).collect();
         let (body, mut batch) =
             (Body::of_json_lines(lines.join(&b'\n').into()), Batch::new(self.budget.lease()));
-        let is_clean = intaker.fill(&mut batch, &body, &Identity::None, &stored, floor).is_ok()
+        let is_clean = intaker.fill(&mut batch, &body, None, None, &maker).is_ok()
             && batch.entry.rejects.is_empty();
         let mut submissions = Vec::new();
         if is_clean && !new.is_empty() {
@@ -64,9 +67,11 @@ impl Shared {
             drop(batch);
             apart.splice(..0, new);
         }
-        for Single { intaker, request, lease, reply } in apart {
-            submissions
-                .extend(Submission::of(intaker.decode(request, &stored, floor, lease), reply));
+        for Single { request, lease, reply, .. } in apart {
+            submissions.extend(Submission::of(
+                intaker.decode(Parcel::Events(request), &maker, lease),
+                reply,
+            ));
         }
         submissions
     }

@@ -103,7 +103,7 @@ impl Migration<'_> {
         let is_open =
             |row: &usize| texts.is_valid(*row) && column.is_valid(*row) == fill.is_partial;
         let rows: Vec<usize> = (0..count).filter(is_open).collect();
-        let records = Records::new(rows.iter().map(|row| texts.value(*row)));
+        let records = Records::new(rows.iter().map(|row| texts.value(*row)).map(str::as_bytes));
         let target = Target {
             members: vec![fill.member.clone()],
             time: None,

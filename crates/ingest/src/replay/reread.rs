@@ -14,6 +14,7 @@ use penstock_store::{Snapshot, instants};
 use penstock_timeline::{Bucket, Instant};
 
 use super::divide;
+use crate::envelope::{self, Envelope};
 use crate::rows::{Provenance, RowMaker};
 
 /// Columns of one length.
@@ -46,20 +47,33 @@ impl Kept<'_> {
         let (target, count) = (Target::of(maker.table, maker.zone), self.raw.len());
         let (raw, headers) = (self.raw.as_string::<i32>(), self.header.as_string::<i32>());
         let written_at = self.written_at(&target, table);
-        let manner =
-            |row: usize| (headers.is_valid(row).then(|| headers.value(row)), written_at[row]);
+        let envelopes: Vec<_> = headers.iter().map(|it| Envelope::from_header(it?)).collect();
+        let manner = |row: usize| match &envelopes[row] {
+            Some(envelope) => (true, envelope.header.as_deref(), written_at[row]),
+            None => (false, headers.is_valid(row).then(|| headers.value(row)), written_at[row]),
+        };
+        let of_message = Target::of_message(maker.table, maker.zone);
         let (mut batches, mut reasons) = (Vec::new(), BTreeMap::new());
         let all: Vec<usize> = (0..count).collect();
         for run in all.chunk_by(|a, b| manner(*a) == manner(*b)) {
-            let (records, (header, written_at)) =
-                (Records::new(run.iter().map(|it| raw.value(*it))), manner(run[0]));
+            let (records, (is_message, header, written_at)) =
+                (Records::new(run.iter().map(|it| raw.value(*it).as_bytes())), manner(run[0]));
+            let mut target = if is_message { &of_message } else { &target }.clone();
+            target.options.headerless |= is_message && header.is_none();
             match records.decode(&target, header, written_at) {
                 Ok(mut decoded) => {
                     let rows: Vec<usize> =
                         decoded.places().map(|it| run[records.position(&it)]).collect();
+                    let own = rows.iter().filter_map(|row| envelopes[*row].as_ref());
+                    let failed = is_message
+                        .then(|| envelope::fill(&mut decoded, maker.table, maker.zone, own));
+                    let failed = failed.transpose()?.unwrap_or_default();
                     self.keep_defaults(maker, &mut decoded, &rows)?;
-                    let (rows, rejects) =
-                        maker.rows(decoded, &Provenance { source: "", load: 0, sequence: 0 })?;
+                    let (rows, rejects) = maker.rows_except(
+                        decoded,
+                        failed,
+                        &Provenance { source: "", load: 0, sequence: 0 },
+                    )?;
                     reasons.extend(
                         rejects.into_iter().map(|it| (run[records.position(&it.place)], it.reason)),
                     );
@@ -77,6 +91,9 @@ impl Kept<'_> {
             (hidden::INGESTED_AT, self.arrived_at),
         ] {
             columns[schema.index_of(name)?] = pick(values, passed.iter())?;
+        }
+        if let Ok(at) = schema.index_of(hidden::HEADER) {
+            columns[at] = pick(self.header, passed.iter())?;
         }
         let is_drawn = |at: &usize| {
             maker.rules.is_volatile(*at) && maker.table.columns[*at].generated.is_some()

@@ -49,11 +49,14 @@ fn chore_lines(chore: &Chore, zone: Zone) -> Vec<String> {
 
 fn load_lines(table: &str, report: &LoadReport) -> Vec<String> {
     let mut parts = Vec::new();
-    if report.files > 0 {
+    let files = (report.files > 0).then(|| count(report.files as u64, "file"));
+    let origins: Vec<String> =
+        files.into_iter().chain(report.topic.iter().map(|it| format!("the topic {it}"))).collect();
+    if !origins.is_empty() {
         parts.push(format!(
             "loaded {} from {}",
             count(report.accepted, "row"),
-            count(report.files as u64, "file")
+            origins.join(" and ")
         ));
     }
     if let Some(keys) = &report.keyed {
@@ -85,6 +88,7 @@ fn table_lines(table: &TableRun) -> Vec<String> {
     if !table.changes.is_empty() && !is_implied {
         lines.insert(0, format!("applied: {}", table.changes.join("; ")));
     }
+    lines.extend(table.load.iter().flat_map(|it| &it.warnings).map(|it| format!("warning: {it}")));
     lines.extend(
         table.unmatched.iter().map(|patterns| format!("warning: no file matches '{patterns}'")),
     );

@@ -1,4 +1,4 @@
-use penstock_engine::{Drift, Kind, RelationStatus, Status};
+use penstock_engine::{Drift, Kind, RelationStatus, SenderState, SenderStatus, Status};
 use penstock_timeline::Zone;
 
 use super::{Grid, audit, count, number, open_intervals, printable, size, spans};
@@ -81,7 +81,30 @@ fn remarks(relation: &RelationStatus, zone: Zone) -> impl Iterator<Item = String
     let others =
         [backfill, open, frozen, expired, kept, is_final, late, rollback, drift(&relation.drift)];
     let audits = relation.audits.iter().flat_map(move |it| audit(it, zone));
-    held.into_iter().chain(audits).chain(others.into_iter().flatten())
+    let sources =
+        senders(&relation.senders, zone).into_iter().chain(relation.warnings.iter().cloned());
+    held.into_iter().chain(sources).chain(audits).chain(others.into_iter().flatten())
+}
+
+/// Those that are not current.
+fn senders(all: &[SenderStatus], zone: Zone) -> Vec<String> {
+    const MOST_SHOWN: usize = 10;
+    let describe = |it: &SenderStatus| {
+        let through = it.through.map_or("has not caught up yet".into(), |it| {
+            format!("has sent through {}", zone.format(it.0))
+        });
+        let (name, lets_go_at) = (it.name.replace('\n', "\\n"), zone.format(it.lets_go_at.0));
+        match it.state {
+            SenderState::TimedOut => format!(
+                "{name} {through}; by `source_timeout` it is not waited for since {lets_go_at}"
+            ),
+            _ => format!("{name} {through}; without progress it is waited for until {lets_go_at}"),
+        }
+    };
+    let lagging: Vec<_> = all.iter().filter(|it| it.state != SenderState::Current).collect();
+    let more = (lagging.len() > MOST_SHOWN)
+        .then(|| format!("{} more senders are not current", lagging.len() - MOST_SHOWN));
+    lagging.into_iter().take(MOST_SHOWN).map(describe).chain(more).collect()
 }
 
 fn drift(fields: &[Drift]) -> Option<String> {

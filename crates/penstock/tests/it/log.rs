@@ -109,6 +109,7 @@ fn single_events_that_arrive_together_keep_their_own_outcomes() {
             body: body(n).into(),
             format: None,
             identity: Identity::Key(n.to_string()),
+            record_start: None,
         };
         let receipts =
             block_on(join_all(numbers.clone().map(|n| engine.ingest("events", request(n)))));

@@ -111,7 +111,7 @@ pub fn send(
     identity: Identity,
 ) -> Result<Receipt, Refusal> {
     futures::executor::block_on(
-        engine.ingest(table, Request { body: body.into().into(), format: None, identity }),
+        engine.ingest(table, Request { body: body.into().into(), identity, ..Request::default() }),
     )
 }
 

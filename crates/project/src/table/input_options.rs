@@ -1,7 +1,7 @@
 //! The options that say which input a table takes, and how it is read.
 
 use chrono::format::StrftimeItems;
-use regex::Regex;
+use regex::RegexBuilder;
 
 use crate::options::{Options, Setting};
 use crate::{Diagnostic, EpochUnit, Format, InputOptions, LogFormat, MaxRejected};
@@ -37,7 +37,9 @@ pub(super) fn input_options(options: &mut Options) -> Result<InputOptions, Diagn
     })?;
     let pattern = options.read("pattern", |setting| {
         implies(setting, Format::Regex)?;
-        let pattern = Regex::new(&setting.value).map_err(|why| setting.invalid(why))?;
+        // `.*` must not stop at the first line of a record that has several.
+        let pattern = RegexBuilder::new(&setting.value).dot_matches_new_line(true).build();
+        let pattern = pattern.map_err(|why| setting.invalid(why))?;
         match pattern.capture_names().flatten().next() {
             Some(_) => Ok(pattern),
             None => Err(setting.invalid("it has no named groups, such as (?P<message>.*)")),

@@ -1,0 +1,232 @@
+//! Follows the files of one table, and makes parcels of what is new in them.
+
+mod generation;
+mod scan;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use penstock_wire::{Heartbeat, Parcel, Refused};
+use serde::{Deserialize, Serialize};
+
+use crate::listing::{FileId, Stamp};
+use crate::{Input, SECOND, StateFolder};
+use generation::{Generation, Piece};
+
+/// Of one bundle, before it is compressed.
+const BUNDLE_BYTES: usize = 2 << 20;
+/// Files with a backlog share a bundle, down to this much each.
+const LEAST_SHARE_BYTES: usize = 64 << 10;
+const MAX_PARCELS: usize = 2000;
+/// A file that was refused or could not be read is tried again after this.
+const RETRY: i64 = 5 * SECOND;
+
+pub struct Tailer {
+    table: String,
+    inputs: Vec<Input>,
+    folder: StateFolder,
+    state: State,
+    /// A last line without its newline is sent too.
+    files_are_complete: bool,
+    /// The most files that stay open.
+    open_limit: usize,
+    /// Files that are not to be shipped, while they stay as they are.
+    passed_over: HashMap<FileId, Stamp>,
+    /// For each path whose writes matter, the position of its generation if it has one yet.
+    watched: HashMap<PathBuf, Option<usize>>,
+    pub(crate) folders: BTreeSet<PathBuf>,
+    scan_errors: Vec<String>,
+    pub(crate) must_scan: bool,
+    /// The generations in the last bundle, by id, and how far each was sent.
+    sent: Vec<(u64, Piece)>,
+    /// When the sizes were taken that the generations owe.
+    goal_at: Option<i64>,
+    through: Option<i64>,
+    has_advanced: bool,
+    is_unsaved: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    /// Rotated files that are older than this, and that no pattern names, are not shipped.
+    since: i64,
+    /// Oldest first.
+    generations: Vec<Generation>,
+    /// Generations that the server is yet to hear are gone.
+    gone: Vec<u64>,
+}
+
+impl Tailer {
+    /// `inputs` are all for one table. `now` is in microseconds, here and below.
+    pub fn open(
+        inputs: Vec<Input>,
+        folder: StateFolder,
+        files_are_complete: bool,
+        open_limit: usize,
+        now: i64,
+    ) -> Result<Self> {
+        let table = inputs[0].table.clone();
+        // A file's time comes from a coarser clock.
+        let fresh = State { since: now - SECOND / 100, generations: Vec::new(), gone: Vec::new() };
+        let stored = folder.read(&table)?;
+        Ok(Tailer {
+            is_unsaved: stored.is_none(),
+            state: stored.unwrap_or(fresh),
+            table,
+            inputs,
+            folder,
+            files_are_complete,
+            open_limit,
+            passed_over: HashMap::new(),
+            watched: HashMap::new(),
+            folders: BTreeSet::new(),
+            scan_errors: Vec::new(),
+            must_scan: true,
+            sent: Vec::new(),
+            goal_at: None,
+            through: None,
+            has_advanced: false,
+        })
+    }
+
+    pub(crate) fn table(&self) -> &str {
+        &self.table
+    }
+
+    pub(crate) fn note_write(&mut self, path: &Path) {
+        match self.watched.get(path) {
+            Some(Some(at)) => self.state.generations[*at].wake(),
+            Some(None) => self.must_scan = true,
+            None => {}
+        }
+    }
+
+    /// When `collect` may next have something, if no file changes.
+    pub fn due_at(&self) -> Option<i64> {
+        self.state.generations.iter().filter_map(|it| it.due_at).min()
+    }
+
+    /// What to send next. It must be acknowledged before more is collected.
+    pub fn collect(&mut self, now: i64) -> Result<Vec<Parcel>> {
+        let is_due = |it: &Generation| it.due_at.is_some_and(|at| at <= now);
+        let share =
+            BUNDLE_BYTES / self.state.generations.iter().filter(|it| is_due(it)).count().max(1);
+        let mut open = self.state.generations.iter().filter(|it| it.content.is_some()).count();
+        let (mut parcels, mut bytes, mut must_save) = (Vec::new(), 0, false);
+        let mut unfinished = HashSet::new();
+        self.sent.clear();
+        for generation in self.state.generations.iter_mut().filter(|it| is_due(it)) {
+            if bytes >= BUNDLE_BYTES - LEAST_SHARE_BYTES || parcels.len() == MAX_PARCELS {
+                break;
+            }
+            // A keyed table needs a file's lines after those of the file that it has replaced.
+            if unfinished.contains(&generation.origin) {
+                continue;
+            }
+            let (lines, input) = (generation.lines.len(), &self.inputs[generation.input]);
+            open += usize::from(generation.content.is_none());
+            let sender = (self.folder.agent(), self.folder.id());
+            match generation.read(
+                share.max(LEAST_SHARE_BYTES),
+                input,
+                sender,
+                self.files_are_complete,
+                now,
+            ) {
+                Ok(Some((request, piece))) => {
+                    if !piece.is_last {
+                        unfinished.insert(generation.origin.clone());
+                    }
+                    bytes += request.body.len();
+                    parcels.push(Parcel::Events(request));
+                    self.sent.push((generation.id, piece));
+                }
+                Ok(None) => {}
+                Err(error) => generation.fail(format!("{}: {error}", generation.path), now + RETRY),
+            }
+            // The server must never know more of a generation's first lines than a restart would.
+            must_save |= generation.lines.len() > lines;
+            self.must_scan |= std::mem::take(&mut generation.has_moved);
+            if open > self.open_limit && !generation.is_unlisted {
+                (generation.content, open) = (None, open - 1);
+            }
+        }
+        self.is_unsaved |= !parcels.is_empty();
+        if must_save {
+            self.save()?;
+        }
+        Ok(parcels)
+    }
+
+    /// What was collected last is stored, except for the parcels that were `refused`.
+    pub fn acknowledge(&mut self, refused: &[Refused], now: i64) {
+        let mut sent: HashMap<u64, (usize, Piece)> =
+            self.sent.drain(..).enumerate().map(|(at, (id, piece))| (id, (at, piece))).collect();
+        for generation in &mut self.state.generations {
+            let Some((at, piece)) = sent.remove(&generation.id) else { continue };
+            match refused.iter().find(|it| it.parcel == at) {
+                Some(Refused { error, .. }) => {
+                    generation.fail(format!("{} is refused: {error}", generation.path), now + RETRY)
+                }
+                None => {
+                    generation.advance(piece);
+                    (self.has_advanced, self.is_unsaved) = (true, true);
+                }
+            }
+        }
+    }
+
+    /// All that was written before this time has been acknowledged.
+    pub(crate) fn through(&mut self) -> Option<i64> {
+        if self.state.generations.iter().all(|it| it.owed.is_none()) {
+            self.through = self.goal_at.take().or(self.through);
+        }
+        self.through
+    }
+
+    pub fn heartbeat(&mut self) -> Heartbeat {
+        let (through, state) = (self.through(), self.folder.id());
+        let mut sender =
+            format!("{}:{}", self.folder.agent(), self.inputs[0].files[0]).replace('\n', " ");
+        sender.truncate(sender.floor_char_boundary(penstock_wire::MAX_NAME_BYTES));
+        Heartbeat {
+            sender,
+            through,
+            is_catching_up: std::mem::take(&mut self.has_advanced) && self.goal_at.is_some(),
+            has_ended: false,
+            gone: self.state.gone.drain(..).map(|id| (state, id)).collect(),
+        }
+    }
+
+    /// Why some files are not being shipped.
+    pub(crate) fn errors(&self) -> BTreeSet<String> {
+        let own = self.state.generations.iter().filter_map(|it| it.error.clone());
+        own.chain(self.scan_errors.iter().cloned()).collect()
+    }
+
+    /// The files that end in a line without its newline, which is held back.
+    pub(crate) fn unfinished(&self) -> impl Iterator<Item = &str> {
+        self.state.generations.iter().filter(|it| it.holds_a_line).map(|it| &*it.path)
+    }
+
+    /// How many files it follows, and about how many of their bytes are unsent.
+    pub(crate) fn size(&self) -> (usize, u64) {
+        let present = self.state.generations.iter().filter(|it| it.lost_at.is_none());
+        (present.clone().count(), present.map(Generation::backlog).sum())
+    }
+
+    /// Whether something that it could send is still to come.
+    pub(crate) fn has_more(&self) -> bool {
+        self.must_scan
+            || self.state.generations.iter().any(|it| it.due_at.is_some() && it.error.is_none())
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        if self.is_unsaved {
+            self.folder.write(&self.table, &self.state)?;
+            self.is_unsaved = false;
+        }
+        Ok(())
+    }
+}

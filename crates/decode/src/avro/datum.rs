@@ -1,0 +1,235 @@
+//! One Avro record in binary, as one line of JSON.
+
+use std::io::Write;
+
+use chrono::{DateTime, Datelike, NaiveTime, SecondsFormat};
+use num_bigint::BigInt;
+use serde::Serialize;
+
+use super::{AvroSchema, Kind, Size};
+use crate::MAX_RECORD_BYTES;
+
+const MAX_DEPTH: usize = 128;
+const MAX_DECIMAL_BYTES: usize = 1024;
+/// Starts bytes that are written as hexadecimal, as PostgreSQL writes them.
+const HEX_MARK: &[u8] = br"\x";
+
+type Outcome<T = ()> = Result<T, &'static str>;
+
+const CUT_OFF: &str = "it is cut off";
+
+/// A variable-length, zigzag-coded integer.
+#[inline]
+pub(super) fn long(mut next: impl FnMut() -> Option<u8>) -> Outcome<i64> {
+    let mut bits = 0u64;
+    for shift in (0..64).step_by(7) {
+        let byte = next().ok_or(CUT_OFF)?;
+        bits |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok((bits >> 1) as i64 ^ -((bits & 1) as i64));
+        }
+    }
+    Err("a number is too long")
+}
+
+/// The bytes that a value of Avro's `bytes` or `fixed` stands for, once it is JSON text.
+pub(crate) fn unhex(text: &[u8]) -> Vec<u8> {
+    text.strip_prefix(HEX_MARK).and_then(|it| hex::decode(it).ok()).unwrap_or_else(|| text.into())
+}
+
+struct Writer<'a> {
+    schema: &'a AvroSchema,
+    rest: &'a [u8],
+    out: &'a mut Vec<u8>,
+    /// An array of nulls takes no input, so only this ends it.
+    out_limit: usize,
+}
+
+impl AvroSchema {
+    /// Writes the record that `bytes` starts with, and says how long it was.
+    pub(super) fn write_next(&self, bytes: &[u8], out: &mut Vec<u8>) -> Outcome<usize> {
+        let out_limit = out.len() + MAX_RECORD_BYTES;
+        let mut writer = Writer { schema: self, rest: bytes, out, out_limit };
+        writer.value(&self.root, MAX_DEPTH).map(|()| bytes.len() - writer.rest.len())
+    }
+
+    /// `bytes` must be one record.
+    pub fn write_json(&self, bytes: &[u8], out: &mut Vec<u8>) -> Outcome {
+        match self.write_next(bytes, out)? == bytes.len() {
+            true => Ok(()),
+            false => Err("bytes are left over"),
+        }
+    }
+}
+
+impl<'a> Writer<'a> {
+    fn long(&mut self) -> Outcome<i64> {
+        long(|| self.rest.split_off_first().copied())
+    }
+
+    fn bytes(&mut self, size: Size) -> Outcome<&'a [u8]> {
+        let size = match size {
+            Some(size) => size,
+            None => self.long()?.try_into().map_err(|_| "a length is negative")?,
+        };
+        self.rest.split_off(..size).ok_or(CUT_OFF)
+    }
+
+    fn array<const N: usize>(&mut self) -> Outcome<[u8; N]> {
+        self.bytes(Some(N))?.try_into().map_err(|_| CUT_OFF)
+    }
+
+    fn choice<T>(&mut self, choices: &'a [T]) -> Outcome<&'a T> {
+        choices.get(self.long()? as usize).ok_or("a union or an enum has no such choice")
+    }
+
+    fn json(&mut self, value: impl Serialize) {
+        serde_json::to_writer(&mut *self.out, &value).expect("writing to memory");
+    }
+
+    fn quoted(&mut self, value: impl std::fmt::Display) {
+        write!(self.out, "\"{value}\"").expect("writing to memory");
+    }
+
+    fn text(&mut self) -> Outcome {
+        let text = str::from_utf8(self.bytes(None)?).map_err(|_| "a string is not UTF-8")?;
+        self.json(text);
+        Ok(())
+    }
+
+    fn float(&mut self, value: f64) {
+        if value.is_finite() { self.json(value) } else { self.quoted(value) }
+    }
+
+    fn value(&mut self, kind: &'a Kind, depth_left: usize) -> Outcome {
+        let deeper =
+            || depth_left.checked_sub(1).ok_or("it is nested deeper than the limit of 128");
+        if self.out.len() > self.out_limit {
+            return Err("as JSON it is longer than the limit of 64 MiB");
+        }
+        match kind {
+            Kind::Null => self.json(()),
+            Kind::Boolean => match self.array()? {
+                [byte @ (0 | 1)] => self.json(byte == 1),
+                _ => return Err("a boolean is neither 0 nor 1"),
+            },
+            Kind::Int | Kind::Long => self.long().map(|it| self.json(it))?,
+            Kind::Float => match f32::from_le_bytes(self.array()?) {
+                value if value.is_finite() => self.json(value),
+                value => self.float(value.into()),
+            },
+            Kind::Double => self.array().map(|it| self.float(f64::from_le_bytes(it)))?,
+            Kind::Text => self.text()?,
+            Kind::Bytes(size) => {
+                let bytes = self.bytes(*size)?;
+                match str::from_utf8(bytes) {
+                    Ok(text) if !bytes.starts_with(HEX_MARK) => self.json(text),
+                    _ => self.quoted(format_args!(r"\\x{}", hex::encode(bytes))),
+                }
+            }
+            Kind::Enum(symbols) => self.choice(symbols).map(|it| self.json(it))?,
+            Kind::Union(kinds) => self.choice(kinds).and_then(|it| self.value(it, depth_left))?,
+            Kind::Array(element) => self.blocks(*b"[]", |it| it.value(element, deeper()?))?,
+            Kind::Map(value) => self.blocks(*b"{}", |it| {
+                it.text()?;
+                it.out.push(b':');
+                it.value(value, deeper()?)
+            })?,
+            Kind::Record(at) => {
+                self.out.push(b'{');
+                for field in &self.schema.records[*at] {
+                    self.out.extend_from_slice(&field.key);
+                    self.value(&field.kind, deeper()?)?;
+                    self.out.push(b',');
+                }
+                self.close(b'}');
+            }
+            _ => self.logical(kind)?,
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, bracket: u8) {
+        self.out.pop_if(|last| *last == b',');
+        self.out.push(bracket);
+    }
+
+    fn blocks(&mut self, [open, close]: [u8; 2], item: impl Fn(&mut Self) -> Outcome) -> Outcome {
+        self.out.push(open);
+        loop {
+            let count = self.long()?;
+            if count == 0 {
+                self.close(close);
+                return Ok(());
+            }
+            // A negative count is followed by the block's size.
+            (count < 0).then(|| self.long()).transpose()?;
+            for _ in 0..count.unsigned_abs() {
+                item(self)?;
+                self.out.push(b',');
+            }
+        }
+    }
+
+    fn logical(&mut self, kind: &Kind) -> Outcome {
+        const OUT_OF_RANGE: &str = "a date or a time is out of range";
+        let seconds_and_nanos = |count: i64, per_second: i64| {
+            let nanos = count.rem_euclid(per_second) * (1_000_000_000 / per_second);
+            (count.div_euclid(per_second), nanos as u32)
+        };
+        let instant = |(seconds, nanos)| {
+            DateTime::from_timestamp(seconds, nanos).filter(|it| (0..=9999).contains(&it.year()))
+        };
+        match *kind {
+            Kind::Decimal { size, scale, .. } => {
+                let unscaled = self.bytes(size)?;
+                self.decimal(unscaled, scale as i64)?
+            }
+            Kind::BigDecimal => {
+                let (inner, after) = (self.bytes(None)?, self.rest);
+                self.rest = inner;
+                let (unscaled, scale) = (self.bytes(None)?, self.long()?);
+                self.rest = after;
+                self.decimal(unscaled, scale)?
+            }
+            Kind::Uuid(size) => {
+                let uuid = apache_avro::Uuid::from_slice(self.bytes(size)?);
+                self.quoted(uuid.map_err(|_| "a UUID is not 16 bytes long")?)
+            }
+            Kind::Date => {
+                let midnight = instant((self.long()?.saturating_mul(86_400), 0));
+                self.quoted(midnight.ok_or(OUT_OF_RANGE)?.date_naive())
+            }
+            Kind::Time { per_second } => {
+                let (seconds, nanos) = seconds_and_nanos(self.long()?, per_second);
+                let seconds = seconds.try_into().map_err(|_| OUT_OF_RANGE)?;
+                self.quoted(
+                    NaiveTime::from_num_seconds_from_midnight_opt(seconds, nanos)
+                        .ok_or(OUT_OF_RANGE)?,
+                )
+            }
+            Kind::Timestamp { per_second, is_local } => {
+                let time = instant(seconds_and_nanos(self.long()?, per_second));
+                let text = time.ok_or(OUT_OF_RANGE)?.to_rfc3339_opts(SecondsFormat::AutoSi, true);
+                self.json(&text[..text.len() - usize::from(is_local)])
+            }
+            _ => {
+                let mut part = || self.array().map(u32::from_le_bytes);
+                let (months, days, milliseconds) = (part()?, part()?, part()?);
+                self.json(serde_json::json!({"months": months, "days": days, "milliseconds": milliseconds}))
+            }
+        }
+        Ok(())
+    }
+
+    /// As a number with all its digits.
+    fn decimal(&mut self, unscaled: &[u8], scale: i64) -> Outcome {
+        if unscaled.len() > MAX_DECIMAL_BYTES || scale.unsigned_abs() > 3 * MAX_DECIMAL_BYTES as u64
+        {
+            return Err("a decimal is longer than the limit of 1,024 bytes");
+        }
+        let value = apache_avro::BigDecimal::new(BigInt::from_signed_bytes_be(unscaled), scale);
+        self.out.extend_from_slice(value.to_plain_string().as_bytes());
+        Ok(())
+    }
+}

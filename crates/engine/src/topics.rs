@@ -1,0 +1,182 @@
+//! Tables that read a Kafka topic. Messages go through the log as requests do, so their offsets are
+//! in the same commit as their rows.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use futures::executor::block_on;
+use penstock_ingest::{LoadReport, Refusal};
+use penstock_kafka::{Place, Reader, Start, Subscription};
+use penstock_project::{Diagnostic, Format, Topic};
+use penstock_store::PartitionState;
+use penstock_wire::{Parcel, Receipt};
+
+use crate::Engine;
+use crate::troubles::Job;
+
+/// `run` gives a topic up after this long without progress.
+const PATIENCE: Duration = Duration::from_secs(30);
+const MIRROR_EVERY: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// What a topic is called among its table's senders.
+pub(crate) fn sender_name(topic: &Topic) -> String {
+    format!("topic {}", topic.name)
+}
+
+fn places<'a>(partitions: impl IntoIterator<Item = &'a PartitionState>) -> Vec<Place> {
+    partitions.into_iter().map(|it| (it.partition.clone(), it.next)).collect()
+}
+
+impl Engine {
+    pub(crate) fn topics(&self) -> impl Iterator<Item = (usize, &Topic)> {
+        let tables = self.project.definitions.tables.iter().enumerate();
+        tables.filter_map(|(at, table)| Some((at, table.topic.as_ref()?)))
+    }
+
+    pub(crate) fn start_of(&self, topic: &Topic) -> Result<Start, Diagnostic> {
+        let (text, site) = topic
+            .start_from
+            .as_ref()
+            .map_or((None, &topic.site), |(text, site)| (Some(&**text), site));
+        Start::parse(text, self.zone()).map_err(|why| site.error(why))
+    }
+
+    fn open_topic(&self, at: usize, topic: &Topic) -> Result<Reader> {
+        let (table, settings) = (&self.project.definitions.tables[at], self.settings());
+        let project = settings.name.iter().map(|name| format!("{name}-")).collect::<String>();
+        let subscription = Subscription {
+            connection: settings.kafka(topic)?,
+            root: &self.project.root,
+            topic: &topic.name,
+            group: topic.group.clone().unwrap_or(format!("penstock-{project}{}", table.name)),
+            start: self.start_of(topic)?,
+            is_avro: table.input.format == Some(Format::Avro),
+        };
+        self.local.create()?;
+        let stored = places(&self.writer()?.tables[at].intake.partitions());
+        Reader::open(&subscription, Some(stored), self.timekeeper.read().now)
+    }
+
+    /// Stores the next messages, if any come soon. Says whether any offset has moved.
+    fn read_messages(&self, at: usize, reader: &mut Reader, total: &mut Receipt) -> Result<bool> {
+        let mut parcels: Vec<_> =
+            reader.read(self.timekeeper.read().now)?.into_iter().map(Parcel::Messages).collect();
+        let has_moved = !parcels.is_empty();
+        while !parcels.is_empty() {
+            let outcomes = block_on(self.ingest_into(at, parcels.clone()))?;
+            for (parcel, outcome) in std::mem::take(&mut parcels).into_iter().zip(outcomes) {
+                match outcome {
+                    Ok(receipt) => total.add(receipt),
+                    Err(Refusal::MemoryFull) if !self.winding_down.is_cancelled() => {
+                        parcels.push(parcel)
+                    }
+                    Err(refusal) => return Err(refusal.into()),
+                }
+            }
+            if !parcels.is_empty() {
+                self.flush_all()?;
+                std::thread::sleep(PAUSE);
+            }
+        }
+        Ok(has_moved)
+    }
+
+    /// The group gets only what is in the lake, as the log can be lost with its machine.
+    fn mirror(&self, at: usize, reader: &Reader, waits: bool) -> Result<()> {
+        let stored = self.writer()?.tables[at].intake.stored().appended;
+        reader.commit(&places(stored.ledger.sources.values().flat_map(|it| &it.partition)), waits)
+    }
+
+    /// Reads what the table's topic held at `since`, or waits until the server has.
+    pub(crate) fn read_topic(&self, at: usize, since: i64, report: &mut LoadReport) -> Result<()> {
+        let Some(topic) = &self.project.definitions.tables[at].topic else { return Ok(()) };
+        let read = match self.serving {
+            Some(_) => self.await_topic(at, topic, since),
+            None => self.read_to_end(at, topic, report),
+        };
+        read.with_context(|| format!("cannot read the topic {}", topic.name))
+    }
+
+    fn read_to_end(&self, at: usize, topic: &Topic, report: &mut LoadReport) -> Result<()> {
+        let (mut reader, started) = (self.open_topic(at, topic)?, self.stopwatch());
+        let (mut total, mut moved_at) = (Receipt::default(), Instant::now());
+        while reader.through().is_none() {
+            if self.read_messages(at, &mut reader, &mut total)? {
+                moved_at = Instant::now();
+                self.flush_due()?;
+            } else if moved_at.elapsed() > PATIENCE {
+                bail!("{}", reader.trouble.as_deref().unwrap_or("its brokers send nothing"));
+            }
+        }
+        self.flush(at)?;
+        let unmirrored = self.mirror(at, &reader, true).err().map(|error| format!("{error:#}"));
+        let warnings = reader.notices.drain(..).chain(unmirrored);
+        report.warnings.extend(warnings.map(|it| format!("the topic {}: {it}", topic.name)));
+        if total.records() > 0 {
+            let Receipt { accepted, rejected, .. } = total;
+            let own = LoadReport {
+                accepted,
+                rejected,
+                topic: Some(topic.name.clone()),
+                ..LoadReport::default()
+            };
+            (report.accepted, report.rejected) =
+                (report.accepted + accepted, report.rejected + rejected);
+            report.topic = own.topic.clone();
+            self.note_load(&self.project.definitions.tables[at].name, started, &Ok(own));
+        }
+        Ok(())
+    }
+
+    fn await_topic(&self, at: usize, topic: &Topic, since: i64) -> Result<()> {
+        let (writer, table) = (self.writer()?, &self.project.definitions.tables[at]);
+        let is_behind = || {
+            let sender = writer.tables[at].intake.senders().remove(&sender_name(topic));
+            sender.is_some_and(|it| {
+                it.through < Some(since)
+                    && self.timekeeper.read().now < it.lets_go_at(table.source_timeout)
+            })
+        };
+        while is_behind() && !self.winding_down.is_cancelled() {
+            writer
+                .troubles
+                .error(&table.name, Job::Follow)
+                .map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))?;
+            std::thread::sleep(PAUSE);
+        }
+        self.flush(at)
+    }
+
+    /// What a server's thread does for a table, until it fails or the engine winds down.
+    pub(crate) fn follow_topic(&self, at: usize) -> Result<()> {
+        let (writer, table) = (self.writer()?, &self.project.definitions.tables[at]);
+        let topic = table.topic.as_ref().context("the table has no topic")?;
+        if writer.troubles.is_backing_off(&table.name, Job::Follow) {
+            return Ok(());
+        }
+        let follow = || {
+            let (mut reader, mut mirrored_at) = (self.open_topic(at, topic)?, Instant::now());
+            while !self.winding_down.is_cancelled() {
+                self.read_messages(at, &mut reader, &mut Receipt::default())?;
+                self.hear(at, &reader.heartbeat(sender_name(topic)))?;
+                for notice in reader.notices.drain(..) {
+                    tracing::warn!(table = %table.name, topic = topic.name, "{notice}");
+                }
+                writer.troubles.note(&table.name, Job::Follow, reader.trouble.clone());
+                if mirrored_at.elapsed() >= MIRROR_EVERY && reader.trouble.is_none() {
+                    writer.custody.metrics.set_topic_lag(&table.name, reader.lag());
+                    self.mirror(at, &reader, false)?;
+                    mirrored_at = Instant::now();
+                }
+            }
+            match reader.trouble {
+                None => self.flush(at).and_then(|()| self.mirror(at, &reader, false)),
+                Some(_) => Ok(()),
+            }
+        };
+        let failure = follow().err().filter(|_| !self.winding_down.is_cancelled());
+        writer.troubles.note(&table.name, Job::Follow, failure.map(|error| format!("{error:#}")));
+        Ok(())
+    }
+}
