@@ -5,8 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import producer, report
-from bench.cases import CASES, NEED_PRODUCER, OPT_IN
+from bench import agent, producer, report, rsyslog
+from bench.cases import CASES, COLLECTING, NEED_AGENT, NEED_PRODUCER, NEED_RSYSLOG, OPT_IN
 from bench.check import Disagreement
 from bench.harness import Bench
 from bench.penstock import Penstock
@@ -35,15 +35,24 @@ def arguments() -> argparse.Namespace:
         type=factor,
         default=1.0,
         help="multiplies the seconds, open rows and commits of the server's cases, the bytes of "
-        "`script` and the views of `plan` (default: 1)",
+        "`script`, the views of `plan`, and the seconds of the agent's and relay's cases "
+        "(default: 1)",
     )
-    parser.add_argument(
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument(
         "--only",
         nargs="+",
         choices=CASES,
         default=[name for name in CASES if name not in OPT_IN],
         metavar="NAME",
         help=f"any of {', '.join(CASES)} (default: all but {', '.join(OPT_IN)})",
+    )
+    chosen.add_argument(
+        "--collecting",
+        dest="only",
+        action="store_const",
+        const=list(COLLECTING),
+        help="the cases of the agent, the relay, Kafka and Avro",
     )
     parser.add_argument(
         "--work",
@@ -57,6 +66,11 @@ def arguments() -> argparse.Namespace:
     generator = producer.beside(options.penstock.resolve())
     if NEED_PRODUCER.intersection(options.only) and not generator.is_file():
         parser.error(f"the server's cases need the load generator at {generator}")
+    shipper = agent.beside(options.penstock.resolve())
+    if NEED_AGENT.intersection(options.only) and not shipper.is_file():
+        parser.error(f"the agent's cases need the agent at {shipper}")
+    if NEED_RSYSLOG.intersection(options.only) and not rsyslog.program():
+        parser.error(f"{' and '.join(sorted(NEED_RSYSLOG))} need rsyslogd")
     return options
 
 

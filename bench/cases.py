@@ -7,7 +7,20 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import median
 
-from bench import backfills, changes, check, clickhouse, data, duck, planning, serving
+from bench import (
+    avro,
+    backfills,
+    changes,
+    check,
+    clickhouse,
+    data,
+    duck,
+    planning,
+    relaying,
+    serving,
+    tailing,
+    topics,
+)
 from bench.example import Example, Table
 from bench.harness import Bench
 from bench.report import Result
@@ -155,6 +168,12 @@ def small(bench: Bench) -> list[Result]:
     ]
 
 
+COLLECTING: dict[str, Callable[[Bench], list[Result]]] = {
+    **tailing.CASES,
+    **relaying.CASES,
+    **topics.CASES,
+    "avro": avro.load,
+}
 CASES: dict[str, Callable[[Bench], list[Result]]] = {
     "json": lambda bench: load(bench, "JSON load", "adtech"),
     "nginx": nginx,
@@ -175,6 +194,9 @@ CASES: dict[str, Callable[[Bench], list[Result]]] = {
     **backfills.CASES,
     **changes.CASES,
     "plan": planning.plan,
+    **COLLECTING,
 }
-NEED_PRODUCER = {*serving.CASES, "backfill-ingest"}
-OPT_IN = ["memory-10x"]
+NEED_PRODUCER = {*serving.CASES, *relaying.CASES, "backfill-ingest"}
+NEED_AGENT = set(tailing.CASES)
+NEED_RSYSLOG = {"agent-file", "agent-live"}
+OPT_IN = ["memory-10x", *COLLECTING]

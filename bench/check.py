@@ -59,7 +59,10 @@ class Digest:
         return Digest(self.columns, self.rows * copies, self.hashes * copies)
 
     def check(self, db: Connection, project: Path, name: str) -> None:
-        found = self._over(db.read_parquet(stored_files(project, name)), self.columns)
+        self.check_files(db, stored_files(project, name), name)
+
+    def check_files(self, db: Connection, files: list[str], name: str) -> None:
+        found = self._over(db.read_parquet(files), self.columns)
         equal(f"the count of {name}", found.rows, self.rows)
         equal(f"the sum of the hashes of {name}'s rows", found.hashes, self.hashes)
 

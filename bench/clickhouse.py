@@ -48,6 +48,16 @@ def build(folder: Path, example: Example) -> float:
         return time.perf_counter() - start
 
 
+def avro_to_parquet(folder: Path, source: Path, target: Path) -> float:
+    """Returns the seconds spent in the statement, which does not fsync."""
+    with closing(Session(str(folder))) as session:
+        start = time.perf_counter()
+        session.query(f"""
+            INSERT INTO FUNCTION file({quote(target)}, Parquet)
+            SELECT * FROM file({quote(source)}, Avro)""")
+        return time.perf_counter() - start
+
+
 def first_rows(folder: Path, queries: list[str]) -> list[list[int]]:
     with closing(Session(str(folder))) as session:
         lines = [str(session.query(query, "JSONCompactEachRow")) for query in queries]

@@ -2,12 +2,16 @@
 
 import os
 import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import data, duck
 from bench.example import Example
 from bench.penstock import Penstock, Usage
+from bench.report import Result, medians
+from bench.server import Server, serve
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,12 @@ class Bench:
         os.sync()
         return project, self.penstock.measure(project.folder, "run")
 
+    def serve(self, example: Example, settings: str = "") -> AbstractContextManager[Server]:
+        """A server on the example's definitions, with an empty lake and no data files."""
+        project = self.emptied("penstock")
+        example.write_definitions(project, settings)
+        return serve(self.penstock, project)
+
     def loaded(self, example: Example) -> Example:
         """A project with the example's tables loaded and no views, to make copies of."""
         project = example.tables_only().write(self.emptied("loaded"))
@@ -57,3 +67,7 @@ class Bench:
         db = duck.connect()
         db.execute(f"SET temp_directory = {duck.quote(self.scratch / 'spill')}")
         return db
+
+
+def repeated(run: Callable[[Bench], list[Result]]) -> Callable[[Bench], list[Result]]:
+    return lambda bench: medians([run(bench) for _ in range(bench.runs)])

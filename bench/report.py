@@ -14,8 +14,10 @@ PEERS = ["DuckDB", "ClickHouse"]
 FORMATS = {
     "s": "{:.3f} s",
     "ms": "{:,.2f} ms",
+    "µs": "{:.2f} µs",
     "MB": "{:.1f} MB",
     "/s": "{:,.0f}/s",
+    "/CPU-s": "{:,.0f}/CPU-s",
     "%": "{:.2f}%",
     "": "{:,.0f}",
 }
@@ -27,7 +29,7 @@ class Result:
     penstock: float
     # By engine, or by a description where Penstock is compared with itself.
     others: dict[str, float] = field(default_factory=dict)
-    unit: Literal["s", "ms", "MB", "/s", "%", ""] = "s"
+    unit: Literal["s", "ms", "µs", "MB", "/s", "/CPU-s", "%", ""] = "s"
 
     def cells(self) -> list[str]:
         peers = [self._show(self.others[it]) if it in self.others else "" for it in PEERS]
@@ -37,7 +39,7 @@ class Result:
 
     def _ratio(self) -> float:
         over, under = self.penstock, min(self.others.values())
-        if self.unit == "/s":
+        if self.unit.startswith("/"):
             over, under = max(self.others.values()), self.penstock
         return over / under if under else math.inf
 

@@ -1,4 +1,4 @@
-"""Runs `penstock serve`, and talks to it. Its memory is read from Linux's /proc."""
+"""Runs `penstock serve` or `penstock relay`, and talks to it."""
 
 import json
 import re
@@ -6,12 +6,13 @@ import subprocess
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
+from bench import meters
 from bench.penstock import Penstock
 
 PATIENCE_SECONDS = 120
@@ -46,18 +47,19 @@ class Server:
         samples = re.findall(r"(?m)^penstock_(\S+) (\S+)$", self._ask("/metrics").decode())
         return {name: float(value) for name, value in samples}
 
+    def await_events(self, table: str, count: int, pause: float = 0.02) -> None:
+        """Until the table has accepted this many since the start."""
+        accepted = f'events_accepted_total{{table="{table}"}}'
+        wait_for(f"{count:,} events", lambda: self.metrics().get(accepted, 0) >= count, pause)
+
     def megabytes(self) -> float:
-        return self._memory("VmRSS")
+        return meters.megabytes(self.pid)
 
     def peak_megabytes(self) -> float:
-        return self._memory("VmHWM")
+        return meters.peak_megabytes(self.pid)
 
     def is_ready(self) -> bool:
         return self._exchange("/readyz", None, {})[0] == 200
-
-    def _memory(self, field: str) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
     def _query(self, sql: str, media_type: str) -> bytes:
         headers = {"Accept": media_type, "Content-Type": "application/json"}
@@ -87,11 +89,22 @@ class Server:
             raise ServerError(f"{path} gave no whole answer: {error!r}") from error
 
 
-@contextmanager
-def serve(penstock: Penstock, project: Path) -> Iterator[Server]:
+def serve(penstock: Penstock, project: Path) -> AbstractContextManager[Server]:
     """Ends with SIGTERM, after which every event is in the lake. A logged error fails the case."""
+    return _listen(penstock, project, "serve")
+
+
+def relay(
+    penstock: Penstock, folder: Path, upstream: str, *options: str
+) -> AbstractContextManager[Server]:
+    folder.mkdir(exist_ok=True)
+    return _listen(penstock, folder, "relay", "--to", f"http://{upstream}", *options)
+
+
+@contextmanager
+def _listen(penstock: Penstock, project: Path, *arguments: str) -> Iterator[Server]:
     log = project / "server.jsonl"
-    command = [str(penstock.program), "-C", str(project), "serve", "--http", "127.0.0.1:0"]
+    command = [str(penstock.program), "-C", str(project), *arguments, "--http", "127.0.0.1:0"]
     with log.open("wb") as file:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=file)
     try:

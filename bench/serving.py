@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,10 @@ import pyarrow.ipc
 
 from bench import check, clickhouse, data, duck
 from bench.example import Example
-from bench.harness import Bench
+from bench.harness import Bench, repeated
 from bench.producer import Load, Tally, produce
-from bench.report import Result, medians
-from bench.server import Server, ServerError, serve, wait_for
+from bench.report import Result
+from bench.server import Server, ServerError, wait_for
 
 T = TypeVar("T")
 
@@ -35,7 +34,7 @@ ROLLUPS = {
 def ingest(bench: Bench) -> list[Result]:
     adtech = bench.example("adtech")
     auctions = data.first_lines(adtech.tables["auctions"], 500_000, bench.scratch)
-    with _serve(bench, adtech) as server:
+    with bench.serve(adtech) as server:
         load = Load(60 * bench.scale, connections=4, lines=2000)
         tally = produce(bench.penstock, server, auctions, load)
         peak = server.peak_megabytes()
@@ -63,7 +62,7 @@ def _load_rates(bench: Bench, adtech: Example) -> dict[str, float]:
 def latency(bench: Bench) -> list[Result]:
     adtech, seconds = bench.example("adtech"), 10 * bench.scale
     auctions = data.first_lines(adtech.tables["auctions"], 100_000, bench.scratch)
-    with _serve(bench, adtech) as server:
+    with bench.serve(adtech) as server:
         bare = _fsync_milliseconds(bench.scratch, data.endless_lines(auctions), seconds / 2)
         one = produce(bench.penstock, server, auctions, Load(seconds, connections=1, lines=1))
         many = produce(bench.penstock, server, auctions, Load(seconds, connections=64, lines=1))
@@ -95,7 +94,7 @@ def cdn_live(bench: Bench) -> list[Result]:
     cdn = bench.example("cdn").waiting("access", wait_seconds)
     access = data.first_lines(cdn.tables["access"], 1_000_000, bench.scratch)
     load = Load(100 * bench.scale, connections=4, lines=5000, rate=CDN_RATE)
-    with _serve(bench, cdn) as server, ThreadPoolExecutor() as threads:
+    with bench.serve(cdn) as server, ThreadPoolExecutor() as threads:
         producing = threads.submit(produce, bench.penstock, server, access, load)
         lags = threads.submit(_sample, producing, 0.1, partial(_lag_seconds, server))
         queries = _sample(producing, 1, lambda: _timed(partial(server.rows, TOP_HOSTS))[0])
@@ -159,7 +158,7 @@ def live_cache(bench: Bench) -> list[Result]:
     live: dict[str, list[float]] = {name: [] for name in views}
     scratch: dict[str, list[float]] = {name: [] for name in views}
     with bench.duckdb() as db:
-        with _serve(bench, project) as server:
+        with bench.serve(project) as server:
             for sent in range(0, rows, 10_000):
                 server.send("auctions", data.happening_now(lines, min(10_000, rows - sent)))
             backlog = 'unflushed_bytes{table="auctions"}'
@@ -208,7 +207,7 @@ def _fetch(db: duck.Connection, server: Server, name: str, query: str) -> float:
 def commits(bench: Bench) -> list[Result]:
     adtech, last = bench.example("adtech"), max(round(10_000 * bench.scale), 200)
     lines, sent = data.endless_lines(adtech.tables["auctions"]), 0
-    with _serve(bench, adtech.tables_only(), 'flush_after = "1 millisecond"\n') as server:
+    with bench.serve(adtech.tables_only(), 'flush_after = "1 millisecond"\n') as server:
         log = server.project / "lake" / "public" / "auctions" / "_delta_log"
         version, readings = 0, []
         for mark in [50, 150, last - 50, last + 50]:
@@ -241,12 +240,6 @@ def _flush_milliseconds(before: dict[str, float], after: dict[str, float]) -> fl
     return seconds / count * 1000
 
 
-def _serve(bench: Bench, example: Example, settings: str = "") -> AbstractContextManager[Server]:
-    project = bench.emptied("penstock")
-    example.write_definitions(project, settings)
-    return serve(bench.penstock, project)
-
-
 def _metric(metrics: dict[str, float], name: str) -> float:
     if name not in metrics:
         raise ServerError(f"/metrics has no penstock_{name}")
@@ -277,14 +270,10 @@ def _check_stored_count(bench: Bench, server: Server, table: str, accepted: int)
     check.equal(f"the count of {table} in the lake", count, accepted)
 
 
-def _repeated(run: Callable[[Bench], list[Result]]) -> Callable[[Bench], list[Result]]:
-    return lambda bench: medians([run(bench) for _ in range(bench.runs)])
-
-
 CASES = {
-    "ingest": _repeated(ingest),
-    "latency": _repeated(latency),
-    "cdn-live": _repeated(cdn_live),
-    "live-cache": _repeated(live_cache),
-    "commits": _repeated(commits),
+    "ingest": repeated(ingest),
+    "latency": repeated(latency),
+    "cdn-live": repeated(cdn_live),
+    "live-cache": repeated(live_cache),
+    "commits": repeated(commits),
 }
