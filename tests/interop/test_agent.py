@@ -393,17 +393,25 @@ def test_failover_stores_once_what_was_not_acknowledged(server):
             agent.await_numbers(server, range(3))
 
 
-def test_files_that_are_rotated_away_during_an_outage_are_not_lost(server):
+@pytest.mark.parametrize("fate", ["delete", "compress"])
+def test_files_that_are_rotated_away_during_an_outage(server, fate):
     with Link(server) as link:
         link.refuse()
         agent = agent_for(server, "app.log", to=[link.url])
         with agent.following():
+            agent.await_log("cannot send")
             for n in range(3):
                 agent.append("app.log", lines(n))
-                eventually(lambda n=n: agent.metrics().get(("files", "events")) == n + 1)
-                (agent / "app.log").unlink()
+                eventually(lambda n=n: agent.metrics().get(("files", "events"), 0) > n)
+                agent.rename("app.log", rotated := f"app.log-2026030{n}")
+                if fate == "compress":
+                    agent.compress(rotated)
+                else:
+                    (agent / rotated).unlink()
             link.heal()
             agent.await_numbers(server, range(3))
+        agent.once()
+    assert agent.numbers(server) == [0, 1, 2]
 
 
 def test_an_unknown_table_fails_once_and_is_waited_for_while_following(project, serve):
@@ -456,7 +464,7 @@ def test_a_state_folder_has_one_agent(server):
         assert "another agent is using state" in agent.once(status=1)
 
 
-@pytest.mark.parametrize("name", ["events.json", "agent-identity.json"])
+@pytest.mark.parametrize("name", ["events.json", "agent-name.json"])
 @pytest.mark.parametrize("content", ["", '{"format": 1, "state": 5}'])
 def test_damaged_state_is_named_and_can_be_deleted(server, name, content):
     agent = agent_for(server, "app.log")
@@ -583,7 +591,10 @@ class Timeline:
     def through(self, relation="events"):
         """Also checks that it never moves back."""
         text = self.server.ask(f"SELECT count(*) FROM {relation}").json()["complete_through"]
-        through = datetime.fromisoformat(text or "0001-01-01T00:00:00Z")
+        # After a restart it names no time, until its senders are heard again.
+        if text is None:
+            return datetime.min.replace(tzinfo=UTC)
+        through = datetime.fromisoformat(text)
         assert through >= self.reached.get(relation, through)
         self.reached[relation] = through
         return through
@@ -682,10 +693,13 @@ def test_completeness_does_not_move_back_for_a_newcomer_or_a_restart(project, se
     timeline = Timeline(project, serve)
     timeline.server.send("events", [{"ts": datetime.now(UTC), "n": 1}])
     timeline.await_through(datetime.now(UTC))
-    with agent_for(timeline.server, "app.log").following():
+    with Link(timeline.server) as link, agent_for(timeline.server, "a", to=[link.url]).following():
         timeline.await_senders("current")
         timeline.await_through(datetime.now(UTC))
-    before = timeline.through()
-    timeline.server.kill()
-    timeline.server.start()
-    assert timeline.through() >= before
+        link.refuse()
+        before = timeline.through()
+        timeline.server.kill()
+        timeline.server.start()
+        timeline.through()
+        link.heal()
+        timeline.await_through(before)
