@@ -1,11 +1,12 @@
 //! The files that the patterns name, and those that rotation has made of them.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
+use glob::{MatchOptions, Pattern};
 use serde::{Deserialize, Serialize};
 
 use crate::{Input, SECOND};
@@ -53,6 +54,8 @@ pub(crate) struct Found {
     pub is_named: bool,
     /// The file that it is a numbered or dated rotation of.
     pub base: Option<String>,
+    /// The files that it may be a copy of, by its name and its age.
+    pub originals: Vec<String>,
     /// Where a symbolic link leads.
     pub target: Option<PathBuf>,
 }
@@ -93,11 +96,38 @@ fn bases(path: &str) -> impl Iterator<Item = (String, bool)> {
     cuts(plain.len()).chain(unpacked).chain(extension_at.into_iter().flat_map(cuts))
 }
 
-/// By their names alone, as rotation can move a file to another folder.
-pub(crate) fn may_be_rotation(path: &str, of: &str) -> bool {
-    let name = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
-    let is_near = Path::new(of).parent().is_some_and(|folder| Path::new(path).starts_with(folder));
-    is_near && bases(&name(path)).any(|(base, _)| base == name(of))
+fn name_of(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or_default()
+}
+
+/// Rotation can move a file to a folder below.
+fn is_near(path: &str, other: &str) -> bool {
+    Path::new(other).parent().is_some_and(|folder| Path::new(path).starts_with(folder))
+}
+
+impl Found {
+    /// Or of the same file as `path` is.
+    pub fn may_be_rotation_of(&self, path: &str) -> bool {
+        let family = |name: &str| bases(name).map(|(base, _)| base).collect::<Vec<_>>();
+        let (own, others) = (family(name_of(&self.path)), family(name_of(path)));
+        self.base.as_deref() == Some(path)
+            || is_near(&self.path, path)
+                && own.iter().any(|it| it == name_of(path) || others.contains(it))
+    }
+}
+
+const AS_IN_A_SHELL: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: true,
+};
+
+/// The position of the first input that names `path`.
+pub(crate) fn input_naming(inputs: &[Input], path: &str) -> Option<usize> {
+    let names = |pattern: &String| {
+        Pattern::new(pattern).is_ok_and(|it| it.matches_with(path, AS_IN_A_SHELL))
+    };
+    inputs.iter().position(|input| input.files.iter().any(names))
 }
 
 /// `known` are the paths that content was first seen at, each with its input and its inode now.
@@ -106,10 +136,11 @@ pub(crate) fn list<'a>(
     known: impl Iterator<Item = (&'a str, usize, u64)>,
 ) -> Listing {
     let (mut listing, mut seen) = (Listing::default(), HashSet::new());
-    let mut originals: BTreeMap<String, usize> = BTreeMap::new();
-    let mut inodes = BTreeMap::new();
+    // For each file that may get rotated: the path that it is followed by, and its input.
+    let mut followed: HashMap<String, (String, usize)> = HashMap::new();
+    let mut inodes = HashMap::new();
     for (path, input, inode) in known {
-        originals.insert(path.into(), input);
+        followed.insert(path.into(), (path.into(), input));
         inodes.insert(inode, input);
     }
     for (input, pattern) in
@@ -120,25 +151,30 @@ pub(crate) fn list<'a>(
             .skip(1)
             .find(|it| !it.to_string_lossy().contains(['*', '?', '[']));
         listing.folders.extend(fixed.map(Path::to_path_buf));
-        let options =
-            glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-        for path in glob::glob_with(pattern, options).into_iter().flatten() {
-            match path {
-                Ok(path) => {
-                    let path = path.to_string_lossy().into_owned();
-                    originals.entry(path.clone()).or_insert(input);
-                    listing.add(path, input, true, &mut seen);
-                }
+        // With this option, a search panics on a name that is not UTF-8.
+        let (searching, exact) = (
+            MatchOptions { require_literal_leading_dot: false, ..AS_IN_A_SHELL },
+            Pattern::new(pattern),
+        );
+        for path in glob::glob_with(pattern, searching).into_iter().flatten() {
+            match path.map(|it| it.to_string_lossy().into_owned()) {
+                Ok(path)
+                    if path.contains("/.")
+                        && exact
+                            .as_ref()
+                            .is_ok_and(|it| !it.matches_with(&path, AS_IN_A_SHELL)) => {}
+                Ok(path) => listing.add(path, input, true, &mut seen),
                 Err(error) => listing.errors.push(error.to_string()),
             }
         }
     }
-    listing.folders.extend(
-        originals
-            .keys()
-            .filter_map(|path| Some(Path::new(path).parent()?.into()))
-            .collect::<BTreeSet<_>>(),
-    );
+    for Found { path, target, input, .. } in &listing.found {
+        let names = target.iter().map(|it| it.to_string_lossy().into()).chain([path.clone()]);
+        followed.extend(names.map(|name| (name, (path.clone(), *input))));
+    }
+    let folders: HashSet<&Path> =
+        followed.keys().filter_map(|path| Path::new(path).parent()).collect();
+    listing.folders.extend(folders.into_iter().map(PathBuf::from));
     let named: HashSet<String> = listing.found.iter().map(|it| it.path.clone()).collect();
     for entry in listing.folders.clone().iter().flat_map(std::fs::read_dir).flatten().flatten() {
         let Some(path) =
@@ -146,24 +182,45 @@ pub(crate) fn list<'a>(
         else {
             continue;
         };
-        let input =
-            bases(&path).find_map(|(base, _)| originals.get(&base)).or(inodes.get(&entry.ino()));
-        input
-            .copied()
-            .into_iter()
-            .for_each(|input| listing.add(path.clone(), input, false, &mut seen));
+        let input = bases(&path)
+            .find_map(|(base, _)| Some(&followed.get(&base)?.1))
+            .or(inodes.get(&entry.ino()));
+        if let Some(input) = input {
+            listing.add(path, *input, false, &mut seen);
+        }
     }
-    for found in &mut listing.found {
-        let sure = bases(&found.path)
-            .filter(|(base, is_doubtful)| !is_doubtful && originals.contains_key(base));
-        found.base = sure.map(|(base, _)| base).min_by_key(String::len);
-    }
-    let targets = listing.found.iter().filter_map(|it| Some(it.target.as_ref()?.parent()?.into()));
-    listing.folders.extend(targets.collect::<Vec<PathBuf>>());
+    listing.relate(&followed);
     listing
 }
 
 impl Listing {
+    fn relate(&mut self, followed: &HashMap<String, (String, usize)>) {
+        let mut by_name: HashMap<String, Vec<(String, i64)>> = HashMap::new();
+        for Found { path, target, stamp, .. } in &self.found {
+            for path in target.iter().filter_map(|it| it.to_str()).chain([&**path]) {
+                by_name
+                    .entry(name_of(path).into())
+                    .or_default()
+                    .push((path.into(), stamp.file.born));
+            }
+        }
+        for found in &mut self.found {
+            let sure = bases(&found.path).filter(|(_, is_doubtful)| !is_doubtful);
+            found.base = sure
+                .filter_map(|(base, _)| followed.get(&base))
+                .map(|(path, _)| path.clone())
+                .min_by_key(String::len);
+            let name = name_of(&found.path);
+            let names = bases(name)
+                .filter(|(base, _)| !is_packed_name(name) || base == without_packing(name));
+            let namesakes = names.filter_map(|(name, _)| by_name.get(&name)).flatten();
+            let older = namesakes.filter(|(path, born)| {
+                *born <= found.stamp.file.born && is_near(&found.path, path)
+            });
+            found.originals = older.map(|(path, _)| path.clone()).collect();
+        }
+    }
+
     fn add(&mut self, path: String, input: usize, is_named: bool, seen: &mut HashSet<FileId>) {
         let examined = fs_err::symlink_metadata(&path).and_then(|own| match own.is_symlink() {
             true => Ok((fs_err::metadata(&path)?, Some(fs_err::canonicalize(&path)?))),
@@ -179,6 +236,7 @@ impl Listing {
                     input,
                     is_named,
                     base: None,
+                    originals: Vec::new(),
                     target,
                 });
             }

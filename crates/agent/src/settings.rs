@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
-use penstock_wire::{MediaType, Upstream, expand_variables, one_or_more, table_name};
+use penstock_wire::{MediaType, Upstream, expand_variables, one_or_more, read_toml, table_name};
 use regex::bytes::Regex;
 use serde::{Deserialize, Deserializer};
 
@@ -39,9 +39,7 @@ fn pattern<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Regex>, D::Erro
 impl Settings {
     /// Its paths are relative to its folder.
     pub fn read(path: &Path) -> Result<Self> {
-        let text = fs_err::read_to_string(path)?;
-        let mut settings: Settings =
-            toml::from_str(&text).with_context(|| path.display().to_string())?;
+        let mut settings: Settings = read_toml(path)?;
         let folder = std::path::absolute(path)?.with_file_name("");
         let texts =
             [&mut settings.token, &mut settings.name, &mut settings.metrics].into_iter().flatten();

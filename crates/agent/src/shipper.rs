@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use penstock_wire::{Backoff, Heartbeat, Parcel, Receipt, Undelivered, Upstream, bundle, now};
+use penstock_wire::{Backoff, Heartbeat, Parcel, Receipt, Upstream, bundle, now};
 
 use crate::metrics::TableMetrics;
 use crate::watch::Watch;
@@ -78,9 +78,12 @@ impl<'a> Shipper<'a> {
     /// Until it is stopped, or with `Mode::Once` has sent what there is.
     pub fn run(mut self) -> Result<()> {
         self.wait(Duration::ZERO);
-        if self.mode == Mode::Follow && self.tailer.size().0 == 0 {
-            tracing::warn!(table = self.tailer.table(), "no file with content matches yet");
+        if self.tailer.size().0 == 0 {
+            tracing::warn!(table = self.tailer.table(), "no file with content matches");
         }
+        // The table is held open from now on, and its answer tells its format.
+        let greeting = Parcel::Heartbeat(self.tailer.heartbeat());
+        self.deliver(vec![greeting])?;
         while !self.is_stopping && (self.mode == Mode::Follow || self.tailer.has_more()) {
             let mut parcels = self.tailer.collect(now())?;
             let through = self.tailer.through();
@@ -151,6 +154,7 @@ impl<'a> Shipper<'a> {
                     last_error.inspect(|_| {
                         tracing::info!(table = self.tailer.table(), "sending works again")
                     });
+                    receipt.is_csv.then(|| self.tailer.note_csv());
                     self.tailer.acknowledge(&receipt.refused, now());
                     self.metrics.count(&receipt, bytes);
                     self.total.add(receipt);
@@ -159,8 +163,10 @@ impl<'a> Shipper<'a> {
                 Err(failure) => failure,
             };
             self.metrics.failures.inc();
-            if matches!(failure, Undelivered { status: Some((429, _)), .. }) {
-                answered_at = Instant::now();
+            match failure.status {
+                Some((413, _)) if self.tailer.shrink() => return Ok(()),
+                Some((429, _)) => answered_at = Instant::now(),
+                _ => {}
             }
             if self.mode == Mode::Once
                 && (!failure.is_transient() || answered_at.elapsed() > PATIENCE)

@@ -1,4 +1,4 @@
-//! The state folder: one file with the agent's identity, and one for each table.
+//! The state folder: one file with the agent's name, and one for each table.
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -10,19 +10,13 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
 /// No table has this name.
-const IDENTITY: &str = "agent-identity";
+const NAME_FILE: &str = "agent-name";
 
 #[derive(Clone)]
 pub struct StateFolder {
     path: PathBuf,
-    identity: Identity,
+    agent: String,
     _lock: Arc<fs_err::File>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Identity {
-    name: String,
-    id: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,22 +33,21 @@ impl StateFolder {
         if lock.file().try_lock().is_err() {
             bail!("another agent is using {}; give each its own --state", path.display());
         }
-        let identity = Identity { name: penstock_wire::host_name(), id: rand::random() };
-        let mut folder = StateFolder { path: path.into(), identity, _lock: lock.into() };
-        match folder.read(IDENTITY)? {
-            Some(stored) => folder.identity = stored,
-            None => folder.write(IDENTITY, &folder.identity)?,
+        let mut folder = StateFolder {
+            path: path.into(),
+            agent: penstock_wire::host_name(),
+            _lock: lock.into(),
+        };
+        match folder.read(NAME_FILE)? {
+            Some(stored) => folder.agent = stored,
+            None => folder.write(NAME_FILE, &folder.agent)?,
         }
-        name.inspect(|name| folder.identity.name = name.to_string());
+        folder.agent = name.map_or(folder.agent, String::from);
         Ok(folder)
     }
 
     pub(crate) fn agent(&self) -> &str {
-        &self.identity.name
-    }
-
-    pub(crate) fn id(&self) -> u32 {
-        self.identity.id
+        &self.agent
     }
 
     pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {

@@ -3,14 +3,14 @@
 mod generation;
 mod scan;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use penstock_wire::{Heartbeat, Parcel, Refused};
+use penstock_wire::{Heartbeat, MediaType, Parcel, Refused};
 use serde::{Deserialize, Serialize};
 
-use crate::listing::{FileId, Stamp};
+use crate::listing::{FileId, Stamp, input_naming};
 use crate::{Input, SECOND, StateFolder};
 use generation::{Generation, Piece};
 
@@ -31,6 +31,7 @@ pub struct Tailer {
     files_are_complete: bool,
     /// The most files that stay open.
     open_limit: usize,
+    bundle_bytes: usize,
     /// Files that are not to be shipped, while they stay as they are.
     passed_over: HashMap<FileId, Stamp>,
     /// For each path whose writes matter, the position of its generation if it has one yet.
@@ -38,6 +39,8 @@ pub struct Tailer {
     pub(crate) folders: BTreeSet<PathBuf>,
     scan_errors: Vec<String>,
     pub(crate) must_scan: bool,
+    /// When a file that may be a copy is to be looked at again.
+    scan_at: Option<i64>,
     /// The generations in the last bundle, by id, and how far each was sent.
     sent: Vec<(u64, Piece)>,
     /// When the sizes were taken that the generations owe.
@@ -47,14 +50,18 @@ pub struct Tailer {
     is_unsaved: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct State {
+    /// A server tells by this that the state was lost.
+    id: u32,
     /// Rotated files that are older than this, and that no pattern names, are not shipped.
     since: i64,
     /// Oldest first.
     generations: Vec<Generation>,
+    /// Those that no pattern names any more. They are kept, in case one does again.
+    unnamed: Vec<Generation>,
     /// Generations that the server is yet to hear are gone.
-    gone: Vec<u64>,
+    gone: Vec<String>,
 }
 
 impl Tailer {
@@ -67,22 +74,36 @@ impl Tailer {
         now: i64,
     ) -> Result<Self> {
         let table = inputs[0].table.clone();
+        let stored: Option<State> = folder.read(&table)?;
+        let is_unsaved = stored.is_none();
         // A file's time comes from a coarser clock.
-        let fresh = State { since: now - SECOND / 100, generations: Vec::new(), gone: Vec::new() };
-        let stored = folder.read(&table)?;
+        let mut state = stored.unwrap_or(State {
+            id: rand::random(),
+            since: now - SECOND / 100,
+            ..State::default()
+        });
+        let all = [std::mem::take(&mut state.unnamed), std::mem::take(&mut state.generations)];
+        for generation in all.into_iter().flatten() {
+            match input_naming(&inputs, &generation.origin) {
+                Some(input) => state.generations.push(Generation { input, ..generation }),
+                None => state.unnamed.push(generation),
+            }
+        }
         Ok(Tailer {
-            is_unsaved: stored.is_none(),
-            state: stored.unwrap_or(fresh),
+            is_unsaved,
+            state,
             table,
             inputs,
             folder,
             files_are_complete,
             open_limit,
+            bundle_bytes: BUNDLE_BYTES,
             passed_over: HashMap::new(),
             watched: HashMap::new(),
             folders: BTreeSet::new(),
             scan_errors: Vec::new(),
             must_scan: true,
+            scan_at: None,
             sent: Vec::new(),
             goal_at: None,
             through: None,
@@ -92,6 +113,11 @@ impl Tailer {
 
     pub(crate) fn table(&self) -> &str {
         &self.table
+    }
+
+    /// The table's format is CSV, whatever the files are called.
+    pub(crate) fn note_csv(&mut self) {
+        self.inputs.iter_mut().for_each(|input| input.format = Some(MediaType::Csv));
     }
 
     pub(crate) fn note_write(&mut self, path: &Path) {
@@ -104,29 +130,37 @@ impl Tailer {
 
     /// When `collect` may next have something, if no file changes.
     pub fn due_at(&self) -> Option<i64> {
-        self.state.generations.iter().filter_map(|it| it.due_at).min()
+        self.state.generations.iter().filter_map(|it| it.due_at).chain(self.scan_at).min()
     }
 
     /// What to send next. It must be acknowledged before more is collected.
     pub fn collect(&mut self, now: i64) -> Result<Vec<Parcel>> {
         let is_due = |it: &Generation| it.due_at.is_some_and(|at| at <= now);
-        let share =
-            BUNDLE_BYTES / self.state.generations.iter().filter(|it| is_due(it)).count().max(1);
+        let share = self.bundle_bytes
+            / self.state.generations.iter().filter(|it| is_due(it)).count().max(1);
         let mut open = self.state.generations.iter().filter(|it| it.content.is_some()).count();
         let (mut parcels, mut bytes, mut must_save) = (Vec::new(), 0, false);
-        let mut unfinished = HashSet::new();
+        // For each origin with an older generation that has more: when that is due.
+        let mut unfinished = HashMap::new();
         self.sent.clear();
-        for generation in self.state.generations.iter_mut().filter(|it| is_due(it)) {
-            if bytes >= BUNDLE_BYTES - LEAST_SHARE_BYTES || parcels.len() == MAX_PARCELS {
+        self.must_scan |= self.scan_at.take_if(|at| *at <= now).is_some();
+        for generation in &mut self.state.generations {
+            if !is_due(generation) {
+                unfinished
+                    .extend(generation.awaited_until().map(|at| (generation.origin.clone(), at)));
+                continue;
+            }
+            if bytes + LEAST_SHARE_BYTES > self.bundle_bytes || parcels.len() == MAX_PARCELS {
                 break;
             }
             // A keyed table needs a file's lines after those of the file that it has replaced.
-            if unfinished.contains(&generation.origin) {
+            if let Some(at) = unfinished.get(&generation.origin) {
+                generation.due_at = Some(*at);
                 continue;
             }
             let (lines, input) = (generation.lines.len(), &self.inputs[generation.input]);
             open += usize::from(generation.content.is_none());
-            let sender = (self.folder.agent(), self.folder.id());
+            let sender = (self.folder.agent(), self.state.id);
             match generation.read(
                 share.max(LEAST_SHARE_BYTES),
                 input,
@@ -136,7 +170,7 @@ impl Tailer {
             ) {
                 Ok(Some((request, piece))) => {
                     if !piece.is_last {
-                        unfinished.insert(generation.origin.clone());
+                        unfinished.insert(generation.origin.clone(), 0);
                     }
                     bytes += request.body.len();
                     parcels.push(Parcel::Events(request));
@@ -145,6 +179,7 @@ impl Tailer {
                 Ok(None) => {}
                 Err(error) => generation.fail(format!("{}: {error}", generation.path), now + RETRY),
             }
+            unfinished.extend(generation.awaited_until().map(|at| (generation.origin.clone(), at)));
             // The server must never know more of a generation's first lines than a restart would.
             must_save |= generation.lines.len() > lines;
             self.must_scan |= std::mem::take(&mut generation.has_moved);
@@ -177,6 +212,21 @@ impl Tailer {
         }
     }
 
+    /// What was collected last was too large for something on its way, such as a proxy. Says
+    /// whether it will be collected again in smaller bundles.
+    pub(crate) fn shrink(&mut self) -> bool {
+        let can_shrink = self.bundle_bytes > LEAST_SHARE_BYTES;
+        if can_shrink {
+            self.bundle_bytes /= 2;
+            self.state
+                .generations
+                .iter_mut()
+                .filter(|it| self.sent.iter().any(|(id, _)| *id == it.id))
+                .for_each(Generation::wake);
+        }
+        can_shrink
+    }
+
     /// All that was written before this time has been acknowledged.
     pub(crate) fn through(&mut self) -> Option<i64> {
         if self.state.generations.iter().all(|it| it.owed.is_none()) {
@@ -186,7 +236,7 @@ impl Tailer {
     }
 
     pub fn heartbeat(&mut self) -> Heartbeat {
-        let (through, state) = (self.through(), self.folder.id());
+        let through = self.through();
         let mut sender =
             format!("{}:{}", self.folder.agent(), self.inputs[0].files[0]).replace('\n', " ");
         sender.truncate(sender.floor_char_boundary(penstock_wire::MAX_NAME_BYTES));
@@ -195,7 +245,7 @@ impl Tailer {
             through,
             is_catching_up: std::mem::take(&mut self.has_advanced) && self.goal_at.is_some(),
             has_ended: false,
-            gone: self.state.gone.drain(..).map(|id| (state, id)).collect(),
+            gone: std::mem::take(&mut self.state.gone),
         }
     }
 
@@ -207,7 +257,11 @@ impl Tailer {
 
     /// The files that end in a line without its newline, which is held back.
     pub(crate) fn unfinished(&self) -> impl Iterator<Item = &str> {
-        self.state.generations.iter().filter(|it| it.holds_a_line).map(|it| &*it.path)
+        self.state
+            .generations
+            .iter()
+            .filter(|it| it.holds_a_line && it.error.is_none())
+            .map(|it| &*it.path)
     }
 
     /// How many files it follows, and about how many of their bytes are unsent.
@@ -219,6 +273,7 @@ impl Tailer {
     /// Whether something that it could send is still to come.
     pub(crate) fn has_more(&self) -> bool {
         self.must_scan
+            || self.scan_at.is_some()
             || self.state.generations.iter().any(|it| it.due_at.is_some() && it.error.is_none())
     }
 

@@ -6,12 +6,16 @@ mod datum;
 
 use std::collections::HashMap;
 
-use apache_avro::Schema;
 use apache_avro::schema::{InnerDecimalSchema, Name, ResolvedSchema, UuidSchema};
+use apache_avro::validator::{self, EnumSymbolNameValidator, RecordFieldNameValidator};
+use apache_avro::{AvroResult, Schema};
 use penstock_project::{ColumnType, Member};
+use serde_json::Value;
+
+use crate::infer::is_reserved;
 
 pub(crate) use container::{Container, MAGIC};
-pub(crate) use datum::unhex;
+pub(crate) use datum::{HEX_MARK, unhex};
 
 /// A schema, ready to read records with.
 pub struct AvroSchema {
@@ -59,11 +63,47 @@ struct Compiler<'a> {
     records: Vec<Vec<Field>>,
 }
 
+/// Older writers check neither names nor defaults, and reading needs neither.
+struct AnyName;
+
+impl RecordFieldNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+impl EnumSymbolNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+fn without_defaults(schema: &str) -> String {
+    let Ok(mut json) = serde_json::from_str::<Value>(schema) else { return schema.into() };
+    let mut open = vec![&mut json];
+    while let Some(value) = open.pop() {
+        match value {
+            Value::Object(fields) => {
+                fields.remove("default");
+                open.extend(fields.values_mut());
+            }
+            Value::Array(items) => open.extend(items),
+            _ => {}
+        }
+    }
+    json.to_string()
+}
+
 impl AvroSchema {
     /// `references` are the schemas whose types it names, each after those that it names in turn.
     pub fn parse(text: &str, references: &[String]) -> Result<Self, String> {
         let invalid = |why: apache_avro::Error| format!("the Avro schema cannot be read: {why}");
-        let (root, others) = Schema::parse_str_with_list(text, references).map_err(invalid)?;
+        // They can be set only once, and are the same every time.
+        let _ = validator::set_record_field_name_validator(Box::new(AnyName));
+        let _ = validator::set_enum_symbol_name_validator(Box::new(AnyName));
+        let references = references.iter().map(|it| without_defaults(it));
+        let (root, others) =
+            Schema::parse_str_with_list(&without_defaults(text), references).map_err(invalid)?;
         let all = ResolvedSchema::new_with_schemata(others.iter().chain([&root]).collect());
         let all = all.map_err(invalid)?;
         let mut compiler =
@@ -107,9 +147,24 @@ impl AvroSchema {
                     && !self.records[*at].is_empty() =>
             {
                 within.push(*at);
-                let member =
-                    |it: &Field| Member::for_field(&it.name, self.column_type(&it.kind, within));
-                let members = self.records[*at].iter().map(member).collect();
+                let mut members: Vec<Member> = Vec::new();
+                for Field { name, kind, .. } in
+                    self.records[*at].iter().filter(|it| !is_reserved(&it.name))
+                {
+                    // Of names that differ only in case, the first gets the column and the rest `_extra`.
+                    match members.iter_mut().find(|it| it.name.eq_ignore_ascii_case(name)) {
+                        Some(first) => {
+                            let spelled = self.records[*at]
+                                .iter()
+                                .find(|it| it.name.eq_ignore_ascii_case(name));
+                            (first.name, first.quoted) =
+                                (spelled.map_or(name, |it| &it.name).clone(), true);
+                        }
+                        None => {
+                            members.push(Member::for_field(name, self.column_type(kind, within)))
+                        }
+                    }
+                }
                 within.pop();
                 ColumnType::Struct(members)
             }

@@ -103,20 +103,31 @@ impl Body {
                         "{error}. If it is not CSV, send its Content-Type"
                     )),
                 })?;
-        if matches!(layout, Layout::Avro) && !content.is_avro {
+        if target.options.format.or(labelled) == Some(Format::Avro) && !content.is_avro {
             return Err(not_avro());
         }
         Ok(Some(Body { content, layout, skipped: 0, records: None }))
     }
 
     /// Leaves out the first `skipped` bytes of the text. With a pattern, a record starts only at
-    /// a line that matches it.
-    pub fn frame(&mut self, skipped: usize, record_start: Option<&str>) -> Result<(), Error> {
+    /// a line that matches it, and at `cut`.
+    pub fn frame(
+        &mut self,
+        skipped: usize,
+        record_start: Option<&str>,
+        cut: Option<usize>,
+    ) -> Result<(), Error> {
         self.skipped = skipped;
         let start = skipped.max(self.header_bytes()).min(self.content.text.len());
         if let Some(pattern) = record_start.filter(|_| !matches!(self.layout, Layout::Parquet)) {
-            (self.skipped, self.records) =
-                (start, Some(by_start(&self.content.text[start..], pattern)?));
+            (self.skipped, self.records) = (
+                start,
+                Some(by_start(
+                    &self.content.text[start..],
+                    pattern,
+                    cut.and_then(|it| it.checked_sub(start)),
+                )?),
+            );
         }
         Ok(())
     }

@@ -7,14 +7,14 @@ use arrow::array::*;
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
-use penstock_project::{ColumnType, Format, Member};
+use penstock_project::{ColumnType, Member};
 
-use crate::Target;
 use crate::fault::{Fault, Outcome};
 use crate::json::{self, Keys};
 use crate::value::boolean;
 use crate::value::number::{self, Misfit};
 use crate::value::time::TimeParser;
+use crate::{Target, avro};
 
 /// The last that rounds to a finite REAL.
 const LARGEST_REAL: f64 = (f32::MAX as f64 + (1u128 << 103) as f64).next_down();
@@ -43,7 +43,6 @@ pub(crate) struct Column {
     pub values: Values,
     pub len: usize,
     nulls: Vec<Nulls>,
-    is_from_avro: bool,
 }
 
 /// A run of NULLs. Most columns have few, so runs cost less than a bit for each row.
@@ -142,7 +141,6 @@ impl Column {
             values,
             len: 0,
             nulls: Vec::new(),
-            is_from_avro: target.options.format == Some(Format::Avro),
         }
     }
 
@@ -300,10 +298,16 @@ impl Column {
             }
             (Values::Text(Strings { ends, bytes }), DataType::Binary) => {
                 let values = BinaryArray::try_new(take_ends(ends), take(bytes).into(), nulls)?;
-                Arc::new(match self.is_from_avro {
-                    true => values.iter().map(|it| it.map(crate::avro::unhex)).collect(),
-                    false => values,
-                })
+                Arc::new(
+                    match values
+                        .iter()
+                        .flatten()
+                        .any(|it| it.starts_with(avro::HEX_MARK.as_bytes()))
+                    {
+                        true => values.iter().map(|it| it.map(avro::unhex)).collect(),
+                        false => values,
+                    },
+                )
             }
             (Values::Text(Strings { ends, bytes }) | Values::Json(Strings { ends, bytes }), _) => {
                 Arc::new(StringArray::try_new(take_ends(ends), take(bytes).into(), nulls)?)

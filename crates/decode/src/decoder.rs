@@ -1,11 +1,10 @@
-use std::borrow::Cow;
 use std::sync::Arc;
 
-use penstock_project::Format;
 use penstock_timeline::Instant;
 
 use crate::csv::CsvReader;
 use crate::decoded::{Origin, Span};
+use crate::fault::Fault;
 use crate::json::{self, Framing};
 use crate::nginx::NginxReader;
 use crate::pattern::PatternReader;
@@ -47,17 +46,12 @@ impl Decoder {
             Layout::Syslog => Reader::Syslog(Box::new(SyslogReader::new(target, written_at))),
             Layout::Regex(pattern) => Reader::Regex(PatternReader::new(pattern, &target.members)),
             Layout::Parquet => Reader::Parquet,
-            Layout::Avro => Reader::Json(Framing::Lines),
         };
-        let mut target = Cow::Borrowed(target);
-        if let Layout::Avro = layout {
-            target.to_mut().options.format = Some(Format::Avro);
-        }
         let header = match layout {
             Layout::Csv(csv) => Some(String::from_utf8_lossy(&csv.header_line).into()),
             _ => None,
         };
-        Decoder { rows: Rows::new(&target), reader, newline: layout.newline(), header }
+        Decoder { rows: Rows::new(target), reader, newline: layout.newline(), header }
     }
 
     /// `buffer` is the one that the piece was read into.
@@ -95,18 +89,19 @@ impl Decoder {
             if let Reader::Json(framing) = &mut self.reader {
                 *framing = match record.contains(&b'\n') {
                     true => Framing::Documents,
-                    false
-                        if expected == Yield::Any
-                            && record.trim_ascii_start().starts_with(b"[") =>
-                    {
-                        Framing::detect(record)
-                    }
+                    false if expected == Yield::Any => Framing::detect(record),
                     false => Framing::Lines,
                 };
             }
+            let is_cut_off = matches!(self.reader, Reader::Json(Framing::Documents))
+                && record.trim_ascii().starts_with(b"[")
+                && !record.trim_ascii().ends_with(b"]");
             let read = |rows: &mut Rows| self.reader.read(record, PAST_ANY_HEADER, rows);
             match expected {
                 Yield::One => self.rows.one_record(*span, read),
+                Yield::Any if is_cut_off => {
+                    self.rows.end(*span, Err(Fault::record("invalid JSON: cut off, expected `]`")))
+                }
                 Yield::Any => self.rows.starting_at(span.start, read),
             }
         }

@@ -17,6 +17,7 @@ use crate::json::{Cursor, Framing};
 use crate::text::avro_schema;
 use crate::value::time::TimeParser;
 use crate::{Chunker, Decoder, Error, Layout, Source, Target, layout, open_text, parquet};
+pub(crate) use shape::is_reserved;
 use shape::{Object, Shape};
 
 /// Values past this that do not fit the inferred types become visible rejects.

@@ -21,8 +21,6 @@ pub enum Layout {
     Syslog,
     Regex(Regex),
     Parquet,
-    /// As JSON lines.
-    Avro,
 }
 
 impl Layout {
@@ -66,7 +64,7 @@ impl Layout {
             Format::Syslog => Layout::Syslog,
             Format::Regex => Layout::Regex(options.pattern.clone().ok_or_else(no_pattern)?),
             Format::Parquet => Layout::Parquet,
-            Format::Avro => Layout::Avro,
+            Format::Avro => Layout::json_lines(),
         })
     }
 

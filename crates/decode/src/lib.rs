@@ -73,6 +73,12 @@ impl Target {
         Self::of_columns(table, zone, |column| column.metadata.is_none())
     }
 
+    /// For CSV messages that come without a header. Their neighbours must not decide how they are read.
+    pub fn make_positional(&mut self) {
+        self.options.headerless = true;
+        self.options.delimiter.get_or_insert(b',');
+    }
+
     fn of_columns(table: &Table, zone: Zone, is_wanted: fn(&Column) -> bool) -> Self {
         let read = table.columns.iter().filter(|it| it.generated.is_none() && is_wanted(it));
         let members: Vec<Member> = read.map(|column| column.member.clone()).collect();

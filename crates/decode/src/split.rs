@@ -25,7 +25,7 @@ pub fn split(
         (Some(Format::Parquet), _) => {
             return Err(Error::Unreadable("Parquet has no records to take apart".into()));
         }
-        (_, Some(pattern)) => by_start(rest, pattern)?,
+        (_, Some(pattern)) => by_start(rest, pattern, None)?,
         (Some(Format::Json), _) if Framing::detect(head) == Framing::Documents => {
             Framing::documents(rest).collect()
         }
@@ -53,14 +53,19 @@ fn lines(text: &[u8]) -> impl Iterator<Item = Span> {
 }
 
 /// Records of several lines. Blank lines at the end of one are left out.
-pub(crate) fn by_start(text: &[u8], pattern: &str) -> Result<Vec<Span>, Error> {
+pub(crate) fn by_start(text: &[u8], pattern: &str, cut: Option<usize>) -> Result<Vec<Span>, Error> {
     const MAX_PATTERN_BYTES: usize = 1 << 20;
     let start = RegexBuilder::new(pattern).size_limit(MAX_PATTERN_BYTES).build();
     let start = start.map_err(|why| Error::Unreadable(format!("invalid record start: {why}")))?;
     let mut records: Vec<Span> = Vec::new();
     for line in lines(text).filter(|it| !text[it.bytes()].trim_ascii_start().is_empty()) {
         match records.last_mut() {
-            Some(record) if !start.is_match(&text[line.bytes()]) => record.end = line.end,
+            Some(record)
+                if !start.is_match(&text[line.bytes()])
+                    && !cut.is_some_and(|it| (record.start + 1..=line.start).contains(&it)) =>
+            {
+                record.end = line.end
+            }
             _ => records.push(line),
         }
     }

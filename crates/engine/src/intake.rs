@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use penstock_ingest::{Refusal, is_quick};
-use penstock_project::{Diagnostic, Name};
+use penstock_project::{Diagnostic, Format, Name};
 use penstock_wire::{Heartbeat, Parcel, Receipt, Request};
 
 use crate::Engine;
@@ -97,7 +97,8 @@ impl Engine {
         Ok(())
     }
 
-    pub(crate) fn review_senders(&self) -> Result<()> {
+    /// A server does this every second.
+    pub fn review_senders(&self) -> Result<()> {
         let now = self.timekeeper.read().now;
         for (table, slot) in self.project.definitions.tables.iter().zip(&self.writer()?.tables) {
             slot.intake.review_senders(now, table.source_timeout);
@@ -105,7 +106,20 @@ impl Engine {
         Ok(())
     }
 
-    pub fn is_keyed(&self, table: &str) -> bool {
+    /// It tells the sender of a bundle what it must know of the table.
+    pub fn empty_receipt(&self, table: &str) -> Receipt {
+        let format = self
+            .table_named(table)
+            .ok()
+            .and_then(|at| self.project.definitions.tables[at].input.format);
+        Receipt {
+            is_ordered: self.is_keyed(table),
+            is_csv: format == Some(Format::Csv),
+            ..Receipt::default()
+        }
+    }
+
+    fn is_keyed(&self, table: &str) -> bool {
         self.table_named(table).is_ok_and(|at| self.project.definitions.tables[at].is_keyed())
     }
 

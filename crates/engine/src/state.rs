@@ -98,7 +98,9 @@ impl Engine {
     /// Producers that found no server get some time to send again what they have kept. Until then,
     /// this gives the time that their table goes by.
     pub(crate) fn awaiting_resends(&self, at: usize, now: Instant) -> Option<Instant> {
-        let grace = self.project.definitions.tables[at].wait.min(LONGEST_GRACE);
+        // A topic keeps its messages, and says for itself how current it is.
+        let table = Some(&self.project.definitions.tables[at]).filter(|it| it.topic.is_none())?;
+        let grace = table.wait.min(LONGEST_GRACE);
         let held = self
             .timekeeper
             .without_outage(grace)

@@ -69,6 +69,7 @@ pub struct RelationStatus {
     /// Until when the rows of its previous definition are kept.
     pub rollback_until: Option<Time>,
     pub drift: Vec<Drift>,
+    pub topic: Option<String>,
     pub senders: Vec<SenderStatus>,
     /// What its topics have lost.
     pub warnings: Vec<String>,
@@ -182,6 +183,7 @@ impl Engine {
             complete_through: (is_known && is_finite(through)).then_some(Time(through)),
             is_current: held_back_by.is_none(),
             held_back_by,
+            topic: table.topic.as_ref().map(|it| it.name.clone()),
             senders,
             warnings: senders::topic_warnings(&stored.appended.snapshot.ledger, state.now),
             ..RelationStatus::stored(

@@ -9,7 +9,7 @@ use penstock_ingest::{LoadReport, Refusal};
 use penstock_kafka::{Place, Reader, Start, Subscription};
 use penstock_project::{Diagnostic, Format, Topic};
 use penstock_store::PartitionState;
-use penstock_wire::{Parcel, Receipt};
+use penstock_wire::{Messages, Parcel, Receipt};
 
 use crate::Engine;
 use crate::troubles::Job;
@@ -46,9 +46,9 @@ impl Engine {
         let (table, settings) = (&self.project.definitions.tables[at], self.settings());
         let project = settings.name.iter().map(|name| format!("{name}-")).collect::<String>();
         let subscription = Subscription {
-            connection: settings.kafka(topic)?,
-            root: &self.project.root,
-            topic: &topic.name,
+            connection: settings.kafka(topic)?.clone(),
+            root: self.project.root.clone(),
+            topic: topic.name.clone(),
             group: topic.group.clone().unwrap_or(format!("penstock-{project}{}", table.name)),
             start: self.start_of(topic)?,
             is_avro: table.input.format == Some(Format::Avro),
@@ -60,30 +60,39 @@ impl Engine {
 
     /// Stores the next messages, if any come soon. Says whether any offset has moved.
     fn read_messages(&self, at: usize, reader: &mut Reader, total: &mut Receipt) -> Result<bool> {
-        let mut parcels: Vec<_> =
-            reader.read(self.timekeeper.read().now)?.into_iter().map(Parcel::Messages).collect();
-        let has_moved = !parcels.is_empty();
-        while !parcels.is_empty() {
-            let outcomes = block_on(self.ingest_into(at, parcels.clone()))?;
-            for (parcel, outcome) in std::mem::take(&mut parcels).into_iter().zip(outcomes) {
+        let batches = reader.read(self.timekeeper.read().now)?;
+        self.store_messages(at, &batches, total).map(|()| !batches.is_empty())
+    }
+
+    /// Each batch is of another partition. A partition's messages are stored in their order, as it
+    /// resumes after the last.
+    fn store_messages(&self, at: usize, batches: &[Messages], total: &mut Receipt) -> Result<()> {
+        let mut waiting: Vec<&Messages> = batches.iter().collect();
+        while !waiting.is_empty() {
+            let parcels = waiting.iter().map(|it| Parcel::Messages((*it).clone())).collect();
+            let outcomes = block_on(self.ingest_into(at, parcels))?;
+            for (batch, outcome) in std::mem::take(&mut waiting).into_iter().zip(outcomes) {
                 match outcome {
                     Ok(receipt) => total.add(receipt),
                     Err(Refusal::MemoryFull) if !self.winding_down.is_cancelled() => {
-                        parcels.push(parcel)
+                        waiting.push(batch)
                     }
+                    Err(Refusal::TooLarge(_)) if let Some(halves) = batch.halves() => halves
+                        .chunks(1)
+                        .try_for_each(|half| self.store_messages(at, half, total))?,
                     Err(refusal) => return Err(refusal.into()),
                 }
             }
-            if !parcels.is_empty() {
+            if !waiting.is_empty() {
                 self.flush_all()?;
                 std::thread::sleep(PAUSE);
             }
         }
-        Ok(has_moved)
+        Ok(())
     }
 
     /// The group gets only what is in the lake, as the log can be lost with its machine.
-    fn mirror(&self, at: usize, reader: &Reader, waits: bool) -> Result<()> {
+    fn mirror(&self, at: usize, reader: &mut Reader, waits: bool) -> Result<()> {
         let stored = self.writer()?.tables[at].intake.stored().appended;
         reader.commit(&places(stored.ledger.sources.values().flat_map(|it| &it.partition)), waits)
     }
@@ -110,8 +119,8 @@ impl Engine {
             }
         }
         self.flush(at)?;
-        let unmirrored = self.mirror(at, &reader, true).err().map(|error| format!("{error:#}"));
-        let warnings = reader.notices.drain(..).chain(unmirrored);
+        self.mirror(at, &mut reader, true)?;
+        let warnings = reader.notices.drain(..);
         report.warnings.extend(warnings.map(|it| format!("the topic {}: {it}", topic.name)));
         if total.records() > 0 {
             let Receipt { accepted, rejected, .. } = total;
@@ -166,12 +175,12 @@ impl Engine {
                 writer.troubles.note(&table.name, Job::Follow, reader.trouble.clone());
                 if mirrored_at.elapsed() >= MIRROR_EVERY && reader.trouble.is_none() {
                     writer.custody.metrics.set_topic_lag(&table.name, reader.lag());
-                    self.mirror(at, &reader, false)?;
+                    self.mirror(at, &mut reader, false)?;
                     mirrored_at = Instant::now();
                 }
             }
             match reader.trouble {
-                None => self.flush(at).and_then(|()| self.mirror(at, &reader, false)),
+                None => self.flush(at).and_then(|()| self.mirror(at, &mut reader, false)),
                 Some(_) => Ok(()),
             }
         };

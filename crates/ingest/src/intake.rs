@@ -136,8 +136,10 @@ impl Intake {
             parcel => {
                 let contents = lock(&self.shared.contents);
                 let maker = intaker.maker(&contents.stored, contents.floor);
+                let received_to = contents.sources.received_to(&parcel);
                 drop(contents);
-                Submission::of(intaker.decode(parcel, &maker, lease), reply).map(Waiting::Decoded)
+                Submission::of(intaker.decode(parcel, received_to, &maker, lease), reply)
+                    .map(Waiting::Decoded)
             }
         };
         let is_open = waiting.is_none_or(|waiting| self.enqueue(waiting));
@@ -169,7 +171,7 @@ impl Intake {
     pub fn hear(&self, heartbeat: &Heartbeat, now: Instant, source_timeout: i64) {
         let mut contents = lock(&self.shared.contents);
         contents.senders.hear(heartbeat, now, source_timeout);
-        heartbeat.gone.iter().for_each(|generation| contents.sources.mark_gone(*generation, now));
+        heartbeat.gone.iter().for_each(|generation| contents.sources.mark_gone(generation, now));
     }
 
     /// The time that every sender that still holds has delivered through.

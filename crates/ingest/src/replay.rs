@@ -74,7 +74,9 @@ impl Loader<'_> {
             for batch in rejected.read(file)? {
                 let batch = batch?;
                 let [text, unreadable] = divide(&batch, |row| {
+                    // Avro in Confluent's framing starts with a zero, and needs its registry.
                     batch[hidden::RAW_BYTES].is_null(row)
+                        && !batch["raw"].as_string::<i32>().value(row).starts_with('\0')
                         && !self.lacks_header(&batch, "source", row)
                 })?;
                 let kept = Kept {

@@ -1,14 +1,14 @@
 //! From a connection's settings to librdkafka's.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use penstock_project::{KafkaConnection, Sasl};
 use penstock_wire::expand_variables;
 use rdkafka::consumer::ConsumerContext;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext, TopicPartitionList};
 
 pub(crate) fn expanded(setting: &Option<String>) -> Result<Option<String>> {
     setting.as_deref().map(expand_variables).transpose().map_err(Error::msg)
@@ -27,17 +27,24 @@ pub(crate) fn config(
     config.set("bootstrap.servers", brokers).set("client.id", "penstock");
     config.set("reconnect.backoff.max.ms", "2000");
     let files = [
-        ("ssl.ca.location", &connection.tls_ca),
-        ("ssl.certificate.location", &connection.tls_certificate),
-        ("ssl.key.location", &connection.tls_key),
+        ("ssl.ca.location", "tls_ca", &connection.tls_ca),
+        ("ssl.certificate.location", "tls_certificate", &connection.tls_certificate),
+        ("ssl.key.location", "tls_key", &connection.tls_key),
     ];
-    for (name, path) in files {
-        expanded(path)?.map(|path| config.set(name, root.join(path).to_string_lossy()));
+    for (name, setting, path) in files {
+        if let Some(path) = expanded(path)?.map(|path| root.join(path)) {
+            fs_err::File::open(&path).with_context(|| format!("cannot read `{setting}`"))?;
+            config.set(name, path.to_string_lossy());
+        }
     }
-    let sasl = connection.sasl.or(connection.username.as_ref().map(|_| Sasl::Plain));
+    let sasl = connection.sasl.or(connection
+        .username
+        .as_ref()
+        .or(connection.password.as_ref())
+        .map(|_| Sasl::Plain));
     // A password goes in the clear only where the settings say so.
     let has_tls =
-        connection.tls.unwrap_or(sasl.is_some() || files.iter().any(|(_, it)| it.is_some()));
+        connection.tls.unwrap_or(sasl.is_some() || files.iter().any(|(.., it)| it.is_some()));
     let protocol = match (sasl.is_some(), has_tls) {
         (false, false) => "plaintext",
         (false, true) => "ssl",
@@ -66,7 +73,13 @@ pub(crate) fn config(
     }
     for (name, value) in &connection.properties {
         let value = expand_variables(value).map_err(Error::msg)?;
-        if let Some((_, needed)) = fixed.iter().find(|(it, needed)| it == name && *needed != value)
+        let plain = match name.trim_start_matches("topic.") {
+            "request.required.acks" => "acks",
+            "auto.commit.enable" => "enable.auto.commit",
+            other => other,
+        };
+        if let Some((_, needed)) =
+            fixed.iter().find(|(it, needed)| *it == plain && *needed != value)
         {
             bail!("the property `{name}` cannot be set: storing each event once needs `{needed}`");
         }
@@ -87,11 +100,19 @@ pub(crate) fn refusal(error: KafkaError) -> Error {
 
 /// Keeps a client's last complaint, which says more than the error code that follows from it.
 #[derive(Default)]
-pub(crate) struct Complaints(Mutex<Option<String>>);
+pub(crate) struct Complaints {
+    last: Mutex<Option<String>>,
+    last_commit: Mutex<Option<KafkaError>>,
+}
 
 impl Complaints {
     pub fn take(&self) -> Option<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.last).take()
+    }
+
+    /// Why the last commit that has been answered was refused.
+    pub fn commit_failure(&self) -> Option<KafkaError> {
+        lock(&self.last_commit).clone()
     }
 }
 
@@ -99,9 +120,17 @@ impl ClientContext for Complaints {
     fn error(&self, error: KafkaError, reason: &str) {
         use RDKafkaErrorCode::{AllBrokersDown, PartitionEOF};
         if !matches!(error.rdkafka_error_code(), Some(AllBrokersDown | PartitionEOF)) {
-            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(reason.into());
+            *lock(&self.last) = Some(reason.into());
         }
     }
 }
 
-impl ConsumerContext for Complaints {}
+impl ConsumerContext for Complaints {
+    fn commit_callback(&self, outcome: KafkaResult<()>, _: &TopicPartitionList) {
+        *lock(&self.last_commit) = outcome.err();
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

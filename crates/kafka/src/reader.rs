@@ -3,22 +3,22 @@
 mod cursor;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use penstock_project::KafkaConnection;
 use penstock_timeline::Zone;
 use penstock_wire::{Heartbeat, Message, Messages, Partition};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers};
-use rdkafka::{Message as _, Offset, TopicPartitionList};
+use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 
 use crate::client::{Complaints, config, refusal};
 use crate::registry::Registry;
 use crate::survey::{Survey, Surveyor, TIMEOUT};
-use crate::{PLACE_HEADER, SENDER_HEADER, topic_id};
+use crate::{PLACE_HEADER, SENDER_HEADER};
 use cursor::Cursor;
 
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
@@ -59,14 +59,31 @@ impl Start {
     }
 }
 
-pub struct Subscription<'a> {
-    pub connection: &'a KafkaConnection,
+pub struct Subscription {
+    pub connection: KafkaConnection,
     /// The folder that the connection's paths are relative to.
-    pub root: &'a Path,
-    pub topic: &'a str,
+    pub root: PathBuf,
+    pub topic: String,
     pub group: String,
     pub start: Start,
     pub is_avro: bool,
+}
+
+impl Subscription {
+    fn config(&self) -> Result<ClientConfig> {
+        config(
+            &self.connection,
+            &self.root,
+            &[&DEFAULTS[..], &[("group.id", &self.group)]].concat(),
+            &FIXED,
+        )
+    }
+
+    /// Finds what is wrong with the settings, without connecting.
+    pub fn check(&self) -> Result<()> {
+        self.is_avro.then(|| Registry::new(&self.connection, &self.root)).transpose()?;
+        self.config()?.create_native_config().map(drop).map_err(refusal)
+    }
 }
 
 /// A partition, and the offset to read next.
@@ -84,6 +101,7 @@ pub struct Reader {
     goal_at: Option<i64>,
     through: Option<i64>,
     has_advanced: bool,
+    is_commit_refused: bool,
     /// What was found to be lost or changed. The caller takes them.
     pub notices: Vec<String>,
     /// Why some of the topic may be unread. Reading goes on.
@@ -93,11 +111,10 @@ pub struct Reader {
 impl Reader {
     /// Without `stored` places, the group's are used. `now` is in microseconds, here and below.
     pub fn open(subscription: &Subscription, stored: Option<Vec<Place>>, now: i64) -> Result<Self> {
-        let Subscription { connection, root, topic, group, .. } = subscription;
-        let defaults = [&DEFAULTS[..], &[("group.id", group)]].concat();
-        let config = config(connection, root, &defaults, &FIXED)?;
+        let (Subscription { connection, root, topic, .. }, config) =
+            (subscription, subscription.config()?);
         let mut surveyor = Surveyor::new(&config, topic)?;
-        let survey = surveyor.survey()?;
+        let survey = surveyor.survey_patiently()?;
         let mut reader = Reader {
             consumer: config.create_with_context(Complaints::default()).map_err(refusal)?,
             registry: subscription.is_avro.then(|| Registry::new(connection, root)).transpose()?,
@@ -109,6 +126,7 @@ impl Reader {
             goal_at: None,
             through: None,
             has_advanced: false,
+            is_commit_refused: false,
             notices: Vec::new(),
             trouble: None,
         };
@@ -123,7 +141,7 @@ impl Reader {
 
     fn committed(&self, survey: &Survey) -> Result<Vec<Place>> {
         let mut asked = TopicPartitionList::new();
-        for number in survey.offsets.keys() {
+        for number in survey.offsets.keys().chain(&survey.leaderless) {
             asked.add_partition(&self.topic, *number);
         }
         let answers = self.consumer.committed_offsets(asked, 2 * TIMEOUT)?;
@@ -144,14 +162,23 @@ impl Reader {
     fn resume(&mut self, mut stored: Vec<Place>, start: Start, survey: &Survey) -> Result<()> {
         stored.retain(|(it, _)| it.topic == self.topic);
         stored.sort_by_key(|(it, _)| it.rewinds);
-        // An upgrade of the brokers gives a topic an id, and does not make it another topic.
-        if let Some((known, _)) =
-            stored.iter().find(|(it, _)| is_same(&it.topic_id, &survey.topic_id))
-        {
-            self.topic_id = known.topic_id.clone();
-        } else if !stored.is_empty() {
-            self.notices
-                .push("it has been deleted and made again, so it is read from its start".into());
+        let known = |(it, _): &&Place| it.topic_id != Partition::UNKNOWN_TOPIC_ID;
+        let other = stored.iter().filter(known).find(|(it, _)| it.topic_id != survey.topic_id);
+        match other.map(|(it, _)| it.topic_id.clone()) {
+            Some(known) if survey.topic_id == Partition::UNKNOWN_TOPIC_ID => self.topic_id = known,
+            Some(_) if stored.iter().any(|(it, _)| it.topic_id == survey.topic_id) => {}
+            Some(_) => self
+                .notices
+                .push("it has been deleted and made again, so it is read from its start".into()),
+            // An upgrade of the brokers gives a topic an id, and does not make it another topic.
+            None => {
+                for (Partition { number, rewinds, .. }, next) in &stored {
+                    self.cursors.insert(
+                        *number,
+                        Cursor::new((self.partition(*number, *rewinds), *next), true),
+                    );
+                }
+            }
         }
         let numbers: Vec<i32> = survey.offsets.keys().copied().collect();
         let starts = match start {
@@ -161,6 +188,7 @@ impl Reader {
             _ => BTreeMap::new(),
         };
         if stored.is_empty() && !matches!(start, Start::Earliest) {
+            survey.shortfall().map_or(Ok(()), |why| Err(anyhow!(why)))?;
             let place = |it: &i32| {
                 (self.partition(*it, 0), *starts.get(it).unwrap_or(&survey.offsets[it].end))
             };
@@ -174,12 +202,13 @@ impl Reader {
     /// Brings the cursors in line with what the topic holds.
     fn follow(&mut self, survey: Survey, now: i64) -> Result<()> {
         self.check_id(&survey.topic_id)?;
+        self.trouble = survey.shortfall();
         for (number, offsets) in survey.offsets {
             let new = Cursor::new((self.partition(number, 0), offsets.start), true);
             let cursor = self.cursors.entry(number).or_insert(new);
             self.notices.extend(cursor.fit(offsets, self.goal_at.is_none()));
         }
-        self.goal_at = self.goal_at.or(Some(now));
+        self.goal_at = self.goal_at.or(self.trouble.is_none().then_some(now));
         if self.cursors.values().any(|it| it.must_seek) {
             let mut places = TopicPartitionList::new();
             for (number, cursor) in &mut self.cursors {
@@ -192,7 +221,12 @@ impl Reader {
     }
 
     fn check_id(&self, found: &str) -> Result<()> {
-        ensure!(is_same(&self.topic_id, found), "it has been deleted and made again");
+        let is_same = found == self.topic_id || found == Partition::UNKNOWN_TOPIC_ID;
+        ensure!(
+            is_same || self.topic_id != Partition::UNKNOWN_TOPIC_ID,
+            "its brokers have been upgraded"
+        );
+        ensure!(is_same, "it has been deleted and made again");
         Ok(())
     }
 
@@ -200,10 +234,10 @@ impl Reader {
     /// heartbeat, and open a new reader after an error.
     pub fn read(&mut self, now: i64) -> Result<Vec<Messages>> {
         if Instant::now() >= self.next_survey {
-            self.trouble = match self.surveyor.survey() {
-                Ok(survey) => self.follow(survey, now).map(|()| None)?,
-                Err(error) => Some(format!("{error:#}")),
-            };
+            match self.surveyor.survey() {
+                Ok(survey) => self.follow(survey, now)?,
+                Err(error) => self.trouble = Some(format!("{error:#}")),
+            }
             self.next_survey = Instant::now() + SURVEY_EVERY;
         }
         self.gather()?;
@@ -297,8 +331,8 @@ impl Reader {
         self.cursors.values().map(|it| (it.partition.clone(), it.next)).collect()
     }
 
-    /// Commits those of `places` that are of this topic to the consumer group.
-    pub fn commit(&self, places: &[Place], waits: bool) -> Result<()> {
+    /// Commits those of `places` that are of this topic to the consumer group. A refusal is a notice.
+    pub fn commit(&mut self, places: &[Place], waits: bool) -> Result<()> {
         let mut list = TopicPartitionList::new();
         let is_own =
             |(it, _): &&Place| self.cursors.get(&it.number).is_some_and(|own| own.partition == *it);
@@ -310,14 +344,16 @@ impl Reader {
             );
         }
         let mode = if waits { CommitMode::Sync } else { CommitMode::Async };
-        let committed =
-            (list.count() > 0).then(|| self.consumer.commit(&list, mode).map_err(Error::new));
-        committed.unwrap_or(Ok(())).context("cannot commit the offsets to the consumer group")
+        let sent = (list.count() > 0).then(|| self.consumer.commit(&list, mode));
+        let failure = sent.and_then(Result::err).or(self.consumer.context().commit_failure());
+        let was_refused = std::mem::replace(&mut self.is_commit_refused, failure.is_some());
+        self.notices.extend(
+            failure
+                .filter(|_| !was_refused)
+                .map(|why| format!("cannot commit the offsets to the consumer group: {why}")),
+        );
+        Ok(())
     }
-}
-
-fn is_same(known: &str, found: &str) -> bool {
-    known == found || known == topic_id::UNKNOWN || found == topic_id::UNKNOWN
 }
 
 fn essentials<'a>(message: &'a BorrowedMessage) -> Message<'a> {

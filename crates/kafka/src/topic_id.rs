@@ -9,9 +9,6 @@ use rdkafka::ClientContext;
 use rdkafka::bindings::*;
 use rdkafka::client::Client;
 
-/// What brokers before Kafka 2.8 give.
-pub(crate) const UNKNOWN: &str = "AAAAAAAAAAAAAAAAAAAAAA";
-
 /// A librdkafka object, and the function that frees it.
 struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
 

@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
 use penstock_project::KafkaConnection;
 use penstock_wire::Undelivered;
-use rdkafka::ClientContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{DeliveryResult, Header, OwnedHeaders};
 use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientConfig, ClientContext};
 
-use crate::client::{Complaints, config, refusal};
+use crate::client::{Complaints, config, lock, refusal};
 use crate::{PLACE_HEADER, SENDER_HEADER};
 
 /// The partitioner is the Java client's, so that a key lands where other producers put it. The
@@ -27,13 +27,16 @@ const DEFAULTS: [(&str, &str); 3] = [
 const FIXED: [(&str, &str); 2] = [("enable.idempotence", "true"), ("acks", "all")];
 
 pub struct Writer {
-    producer: ThreadedProducer<Reports>,
+    config: ClientConfig,
+    producer: Mutex<Arc<ThreadedProducer<Reports>>>,
     max_message_bytes: usize,
 }
 
 pub struct Outgoing<'a> {
     pub key: Option<Vec<u8>>,
     pub value: &'a [u8],
+    /// In milliseconds. Without it, the time of writing.
+    pub timestamp: Option<i64>,
     /// A `Forwarded` as JSON, and the record's bytes in that request.
     pub sender: (Arc<str>, Range<usize>),
 }
@@ -64,7 +67,10 @@ impl Writer {
         let max_message_bytes =
             config.create_native_config().map_err(refusal)?.get("message.max.bytes")?.parse()?;
         Ok(Writer {
-            producer: config.create_with_context(Reports::default()).map_err(refusal)?,
+            producer: Mutex::new(Arc::new(
+                config.create_with_context(Reports::default()).map_err(refusal)?,
+            )),
+            config,
             max_message_bytes,
         })
     }
@@ -84,10 +90,20 @@ impl Writer {
         }
     }
 
+    /// A producer that has met a fatal error stays unusable, so another takes its place.
+    fn producer(&self) -> Result<Arc<ThreadedProducer<Reports>>, KafkaError> {
+        let mut producer = lock(&self.producer);
+        if producer.client().fatal_error().is_some() {
+            *producer = Arc::new(self.config.create_with_context(Reports::default())?);
+        }
+        Ok(producer.clone())
+    }
+
     pub fn write(&self, topic: &str, messages: &[Outgoing]) -> Result<(), Undelivered> {
-        let (report, failures) = channel();
+        let (producer, (report, failures)) =
+            (self.producer().map_err(Undelivered::because)?, channel());
         let report = Arc::new(report);
-        'messages: for Outgoing { key, value, sender: (sender, place) } in messages {
+        'messages: for Outgoing { key, value, timestamp, sender: (sender, place) } in messages {
             let headers = OwnedHeaders::new_with_capacity(2)
                 .insert(Header { key: SENDER_HEADER, value: Some(&**sender) })
                 .insert(Header {
@@ -96,30 +112,28 @@ impl Writer {
                 });
             let mut record =
                 BaseRecord::with_opaque_to(topic, report.clone()).payload(*value).headers(headers);
-            record.key = key.as_deref();
-            while let Err((error, returned)) = self.producer.send(record) {
+            (record.key, record.timestamp) = (key.as_deref(), *timestamp);
+            while let Err((error, returned)) = producer.send(record) {
                 if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {
                     let _ = report.send(error);
                     break 'messages;
                 }
                 if let Ok(error) = failures.recv_timeout(Duration::from_millis(10)) {
-                    return Err(self.undelivered(topic, &error));
+                    return Err(undelivered(producer.context(), topic, &error));
                 }
                 record = returned;
             }
         }
         drop(report);
-        failures.recv().map_or(Ok(()), |error| Err(self.undelivered(topic, &error)))
+        failures.recv().map_or(Ok(()), |error| Err(undelivered(producer.context(), topic, &error)))
     }
+}
 
-    fn undelivered(&self, topic: &str, error: &KafkaError) -> Undelivered {
-        let complaint =
-            self.producer.context().0.take().map(|it| format!("; {it}")).unwrap_or_default();
-        let is_too_large =
-            error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageSizeTooLarge);
-        Undelivered {
-            status: is_too_large.then(|| (413, "too_large".into())),
-            ..Undelivered::because(format_args!("the topic {topic}: {error}{complaint}"))
-        }
+fn undelivered(reports: &Reports, topic: &str, error: &KafkaError) -> Undelivered {
+    let complaint = reports.0.take().map(|it| format!("; {it}")).unwrap_or_default();
+    let is_too_large = error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageSizeTooLarge);
+    Undelivered {
+        status: is_too_large.then(|| (413, "too_large".into())),
+        ..Undelivered::because(format_args!("the topic {topic}: {error}{complaint}"))
     }
 }

@@ -127,11 +127,8 @@ impl Settings {
         environment: Option<&str>,
         is_offline: bool,
     ) -> Result<Self, Diagnostic> {
-        let mut document = DeTable::parse(&file.text)
-            .map_err(|error| {
-                Diagnostic::new(error.message()).at(file, error.span().unwrap_or(0..0))
-            })?
-            .into_inner();
+        let mut document =
+            DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?.into_inner();
         let mut sections = document.remove("env");
         let mut connections = take_connections(&mut document);
         let sections_by_name = sections.as_mut().and_then(|it| as_table(it.get_mut()));
@@ -249,6 +246,17 @@ fn strings<'a>(file: &Arc<SourceFile>, table: &'a DeTable) -> Result<Values<'a>,
         values.insert(name, Spanned::new(value.span(), text));
     }
     Ok(values)
+}
+
+/// A line that may hold a secret is not quoted.
+fn syntax_error(file: &Arc<SourceFile>, error: &toml::de::Error) -> Diagnostic {
+    let span = error.span().unwrap_or(0..0);
+    let before = file.text.bytes().take(span.start).filter(|it| *it == b'\n').count();
+    let line = file.text.lines().nth(before).unwrap_or_default();
+    match ["password", "token", "secret", "key"].iter().any(|it| line.contains(it)) {
+        true => Diagnostic::new(format!("{}, line {}: {}", file.name, before + 1, error.message())),
+        false => Diagnostic::new(error.message()).at(file, span),
+    }
 }
 
 fn as_table<'a, 'i>(value: &'a mut DeValue<'i>) -> Option<&'a mut DeTable<'i>> {

@@ -8,11 +8,12 @@ use penstock_decode::{Content, Error, split};
 use penstock_kafka::Outgoing;
 use penstock_project::Format;
 use penstock_wire::{
-    Forwarded, Identity, MediaType, Messages, Parcel, Partition, Refused, Request,
+    Forwarded, Identity, MediaType, Messages, Parcel, Partition, Refused, Request, content_hash,
 };
 use serde_json::value::RawValue;
 
-const OPENING_LINES: usize = 8;
+/// Every message carries them. A first line may be longer.
+const OPENING_BYTES: usize = 512;
 /// As a route's `key`, it stands for the sender's file or source.
 const SOURCE_KEY: &str = "_source";
 
@@ -57,28 +58,44 @@ impl<'a> Body<'a> {
         self.records.len().saturating_sub(has_header.into()) as u64
     }
 
+    /// The first lines of what may be CSV, byte for byte as long as they are.
+    fn opening(&self) -> Option<String> {
+        let (text, bytes) = (&self.content.text, &self.content.bytes[self.text_start..]);
+        let may_be_csv = match self.request.format {
+            None => !self.content.is_avro && !matches!(text.trim_ascii_start(), [b'{' | b'[', ..]),
+            Some(format) => format == MediaType::Csv,
+        };
+        let known = if self.repeated > 0 {
+            &bytes[..self.repeated.saturating_sub(self.text_start)]
+        } else {
+            text
+        };
+        let ends = memchr::memchr_iter(b'\n', known).enumerate();
+        let end = ends.take_while(|(line, at)| *line == 0 || *at < OPENING_BYTES).last();
+        let opening = [
+            &self.content.bytes[..self.text_start],
+            &known[..end.map_or(known.len(), |(_, at)| at + 1)],
+        ];
+        let readable =
+            |it: std::str::Utf8Chunk| it.valid().to_owned() + &"?".repeat(it.invalid().len());
+        may_be_csv.then(|| opening.concat().utf8_chunks().map(readable).collect())
+    }
+
     /// Their places leave no byte out, so that a receiver's ranges of them join up.
     pub fn messages(&self, key: Option<&str>) -> Vec<Outgoing<'_>> {
         let (Request { identity, format, .. }, Content { text, bytes, is_avro }) =
             (self.request, &self.content);
-        let opening = (*format == Some(MediaType::Csv)).then(|| {
-            let known = if self.repeated > 0 {
-                self.repeated.saturating_sub(self.text_start)
-            } else {
-                text.len()
-            };
-            let end = memchr::memchr_iter(b'\n', &text[..known.min(text.len())])
-                .take(OPENING_LINES)
-                .last();
-            let opening =
-                [&bytes[..self.text_start], &text[..end.map_or(text.len(), |at| at + 1)]].concat();
-            String::from_utf8_lossy(&opening).into_owned()
-        });
         let format = if *is_avro { Some(MediaType::Avro) } else { *format };
-        let sender: Arc<str> =
-            serde_json::json!(Forwarded { identity: identity.clone(), format, opening })
-                .to_string()
-                .into();
+        let whole = matches!(identity, Identity::Key(_) | Identity::Numbered { .. })
+            .then(|| (content_hash(bytes), (self.text_start + text.len()) as u32));
+        let sender: Arc<str> = serde_json::json!(Forwarded {
+            identity: identity.clone(),
+            format,
+            opening: self.opening(),
+            whole
+        })
+        .to_string()
+        .into();
         let source = identity.source();
         let ends = self.records.iter().skip(1).map(|it| it.start).chain([text.len()]);
         let mut start = self.repeated;
@@ -91,6 +108,7 @@ impl<'a> Body<'a> {
             Outgoing {
                 key,
                 value,
+                timestamp: None,
                 sender: (sender.clone(), std::mem::replace(&mut start, end)..end),
             }
         };
@@ -127,7 +145,12 @@ pub(crate) fn passed_on<'a>(parcel: &'a Messages, key: Option<&str>) -> Vec<Outg
             None | Some(SOURCE_KEY) => message.key.map(Vec::from),
             Some(field) => field_of(message.value, field),
         };
-        Outgoing { key, value: message.value, sender: given.unwrap_or(own) }
+        Outgoing {
+            key,
+            value: message.value,
+            timestamp: message.timestamp,
+            sender: given.unwrap_or(own),
+        }
     };
     parcel.iter().map(outgoing).collect()
 }

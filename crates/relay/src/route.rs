@@ -74,9 +74,20 @@ impl Routes {
         Ok(Routes(routes))
     }
 
-    /// The first that matches.
     pub fn of(&self, table: &str) -> Result<&Route, Undelivered> {
-        let route = self.0.iter().find(|(patterns, _)| patterns.iter().any(|it| it.matches(table)));
+        Ok(&self.0[self.position_of(table)?].1)
+    }
+
+    /// Of the first that matches.
+    pub fn position_of(&self, table: &str) -> Result<usize, Undelivered> {
+        let in_public = (!table.contains('.')).then(|| format!("public.{table}"));
+        let matches = |it: &Pattern| {
+            it.matches(table)
+                || in_public
+                    .as_ref()
+                    .is_some_and(|name| it.as_str().contains('.') && it.matches(name))
+        };
+        let route = self.0.iter().position(|(patterns, _)| patterns.iter().any(matches));
         let none = || {
             Undelivered::refused(
                 404,
@@ -84,7 +95,7 @@ impl Routes {
                 format_args!("the relay has no route for `{table}`"),
             )
         };
-        route.map(|(_, route)| route).ok_or_else(none)
+        route.ok_or_else(none)
     }
 }
 
@@ -148,6 +159,23 @@ impl Route {
                 }),
             }
         }
-        writer.write(topic, &messages).map(|()| receipt)
+        match (writer.write(topic, &messages), parcels) {
+            (Err(Undelivered { status: Some((status, code)), error, .. }), [_]) => Ok(Receipt {
+                accepted: 0,
+                refused: vec![Refused { parcel: 0, status, code, error }],
+                ..receipt
+            }),
+            // The brokers have a lower limit, and one parcel must not hold the others up.
+            (Err(Undelivered { status: Some(_), .. }), _) => {
+                let mut total = Receipt { is_ordered: true, ..Receipt::default() };
+                for (at, parcel) in parcels.chunks(1).enumerate() {
+                    let mut own = self.write(writer, table, parcel)?;
+                    total.refused.extend(own.refused.pop().map(|it| Refused { parcel: at, ..it }));
+                    total.add(own);
+                }
+                Ok(total)
+            }
+            (outcome, _) => outcome.map(|()| receipt),
+        }
     }
 }

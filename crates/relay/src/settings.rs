@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result};
 use penstock_project::{Connection, Diagnostic, HttpSettings, PenstockConnection};
-use penstock_wire::{expand_variables, one_or_more};
+use penstock_wire::{expand_variables, one_or_more, read_toml};
 use serde::Deserialize;
 
 #[derive(Default, Deserialize)]
@@ -58,9 +58,7 @@ pub(crate) enum SourceFormat {
 
 impl Settings {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = fs_err::read_to_string(path)?;
-        let mut settings: Settings =
-            toml::from_str(&text).with_context(|| path.display().to_string())?;
+        let mut settings: Settings = read_toml(path)?;
         settings.root = std::path::absolute(path)?.with_file_name("");
         settings.spool = settings.spool.map(|it| settings.root.join(it));
         for text in

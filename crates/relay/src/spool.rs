@@ -55,7 +55,8 @@ impl Spool {
             limit_bytes: settings
                 .spool_limit
                 .as_deref()
-                .map_or(Ok(DEFAULT_LIMIT_BYTES), byte_size)?,
+                .map_or(Ok(DEFAULT_LIMIT_BYTES), byte_size)
+                .map_err(|why| anyhow::anyhow!("invalid `spool_limit`: {why}"))?,
             parallel: settings.parallel.map_or(DEFAULT_PARALLEL, |it| it.get().into()),
             lanes: Mutex::default(),
             folder,
@@ -124,7 +125,8 @@ impl Spool {
                 .map_err(Undelivered::because)?;
         }
         lane.hold(heartbeats);
-        Ok(Receipt { is_ordered: lane.is_ordered(), ..receipt })
+        let (is_ordered, is_csv) = lane.table_traits();
+        Ok(Receipt { is_ordered, is_csv, ..receipt })
     }
 
     fn check_room(&self, metrics: &Metrics) -> Result<(), Undelivered> {

@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use futures::executor::block_on;
-use penstock_engine::{Caller, Cost, Engine, Receipt, Refusal};
+use penstock_engine::{Caller, Cost, Engine, Parcel, Receipt, Refusal};
 use penstock_wire::bundle;
 
 use crate::Shared;
@@ -15,6 +15,7 @@ use crate::failure::{Code, Failure};
 use crate::posted::{self, Posted};
 
 pub(crate) const MAX_AWAITING_COMMIT: usize = 256;
+const SMALL_BUNDLE_BYTES: usize = 8 << 10;
 
 pub(crate) async fn receive(
     State(shared): State<Arc<Shared>>,
@@ -40,10 +41,17 @@ async fn ingest(
     table: &str,
     (posted, share): (Posted, impl Send + 'static),
 ) -> Result<Result<Receipt, Refusal>, Failure> {
-    let cost = engine
-        .cost(table, if let Posted::Events(request) = &posted { Some(request) } else { None });
+    let small = match &posted {
+        Posted::Bundle(packed) => bundle::unpack_small(packed, SMALL_BUNDLE_BYTES),
+        Posted::Events(_) => None,
+    };
+    let request = match (&posted, small.as_deref()) {
+        (Posted::Events(request), _) | (_, Some([Parcel::Events(request)])) => Some(request),
+        _ => None,
+    };
+    let cost = engine.cost(table, request);
     if cost == Cost::Slight {
-        return Ok(store(engine, table, posted).await);
+        return Ok(store(engine, table, posted, small).await);
     }
     let slot =
         (cost == Cost::Commit).then(|| shared.commits.clone().try_acquire_owned()).transpose();
@@ -53,7 +61,7 @@ async fn ingest(
     let (engine, table, (done, outcome)) =
         (engine.clone(), table.to_owned(), tokio::sync::oneshot::channel());
     let work = move || {
-        let receipt = block_on(store(&engine, &table, posted));
+        let receipt = block_on(store(&engine, &table, posted, small));
         drop((share, slot));
         let _ = done.send(receipt);
     };
@@ -65,15 +73,22 @@ async fn ingest(
 }
 
 /// A bundle fails as a whole only where sending it again can help.
-async fn store(engine: &Engine, table: &str, posted: Posted) -> Result<Receipt, Refusal> {
+async fn store(
+    engine: &Engine,
+    table: &str,
+    posted: Posted,
+    unpacked: Option<Vec<Parcel>>,
+) -> Result<Receipt, Refusal> {
     let parcels = match posted {
         Posted::Events(request) => return engine.ingest(table, request).await,
-        Posted::Bundle(packed) => bundle::unpack(&packed).map_err(|why| match why {
-            bundle::Error::TooLarge => Refusal::TooLarge(why.to_string()),
-            bundle::Error::Unreadable(_) => Refusal::Invalid(why.to_string()),
-        })?,
+        Posted::Bundle(packed) => {
+            unpacked.map_or_else(|| bundle::unpack(&packed), Ok).map_err(|why| match why {
+                bundle::Error::TooLarge => Refusal::TooLarge(why.to_string()),
+                bundle::Error::Unreadable(_) => Refusal::Invalid(why.to_string()),
+            })?
+        }
     };
-    let mut total = Receipt { is_ordered: engine.is_keyed(table), ..Receipt::default() };
+    let mut total = engine.empty_receipt(table);
     for (at, outcome) in engine.ingest_parcels(table, parcels).await?.into_iter().enumerate() {
         match outcome {
             Ok(receipt) => total.add(receipt),

@@ -69,6 +69,7 @@ async fn receive(
         Failure::new(code, failure)
     })?;
     receipt.is_ordered &= is_bundle;
+    receipt.is_csv &= is_bundle;
     match receipt.refused.pop_if(|_| !is_bundle) {
         Some(refused) => {
             Err(Failure::new(Code::named(&refused.code).unwrap_or(Code::Invalid), refused.error))

@@ -37,13 +37,26 @@ pub fn pack<'a>(parcels: impl IntoIterator<Item = &'a Parcel> + Clone) -> Vec<u8
     zstd::bulk::compress(&content, LEVEL).expect("compressing in memory")
 }
 
+fn unreadable(why: &dyn ToString) -> Error {
+    Error::Unreadable(why.to_string())
+}
+
+/// `None` unless it is one of at most `bytes`, which takes no time to speak of.
+pub fn unpack_small(bundle: &[u8], bytes: usize) -> Option<Vec<Parcel>> {
+    let content = (bundle.len() <= bytes).then(|| zstd::bulk::decompress(bundle, bytes))?;
+    parse(content.ok()?).ok()
+}
+
 pub fn unpack(bundle: &[u8]) -> Result<Vec<Parcel>, Error> {
-    let unreadable = |why: &dyn ToString| Error::Unreadable(why.to_string());
     let announced = zstd::zstd_safe::get_frame_content_size(bundle).ok().flatten();
     let mut content = Vec::with_capacity(announced.unwrap_or(0).min(16 << 20) as usize);
     zstd::Decoder::with_buffer(bundle)
         .and_then(|it| it.take(MAX_CONTENT_BYTES as u64 + 1).read_to_end(&mut content))
         .map_err(|why| unreadable(&why))?;
+    parse(content)
+}
+
+fn parse(content: Vec<u8>) -> Result<Vec<Parcel>, Error> {
     let (is_too_large, mut rest) = (content.len() > MAX_CONTENT_BYTES, Bytes::from(content));
     let mut parcels = Vec::new();
     while !rest.is_empty() {

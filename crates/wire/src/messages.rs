@@ -20,6 +20,11 @@ pub struct Partition {
     pub rewinds: u32,
 }
 
+impl Partition {
+    /// What brokers before Kafka 2.8 give.
+    pub const UNKNOWN_TOPIC_ID: &str = "AAAAAAAAAAAAAAAAAAAAAA";
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Messages {
     pub partition: Partition,
@@ -54,6 +59,9 @@ pub struct Forwarded {
     /// For CSV: its first lines.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub opening: Option<String>,
+    /// With a key or a number: the hash of its content, and where its last place ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub whole: Option<(u64, u32)>,
 }
 
 impl Forwarded {
@@ -116,6 +124,17 @@ impl Messages {
     pub fn iter(&self) -> impl Iterator<Item = Message<'_>> {
         let mut rest = &self.body[..];
         std::iter::from_fn(move || read(&mut rest))
+    }
+
+    /// `None` unless it has several messages.
+    pub fn halves(&self) -> Option<[Messages; 2]> {
+        let (count, mut rest) = (self.iter().count(), &self.body[..]);
+        let middle = (0..count / 2).filter_map(|_| read(&mut rest)).last()?.offset + 1;
+        let (at, Range { start, end }) = (self.body.len() - rest.len(), self.offsets.clone());
+        Some([
+            Messages { offsets: start..middle, body: self.body.slice(..at), ..self.clone() },
+            Messages { offsets: middle..end, body: self.body.slice(at..), lost: 0, ..self.clone() },
+        ])
     }
 
     pub(crate) fn is_valid(&self) -> bool {

@@ -78,7 +78,12 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub const LINES: usize = 16;
+    pub const LINES: usize = 32;
+
+    /// Generations that start with the same line sort together.
+    pub fn name(first_line: u32, state: u32, id: u64) -> String {
+        format!("{first_line:08x}-{state:x}-{id:x}")
+    }
 
     /// How many first lines two contents share, unless one is known to differ from the other.
     pub fn agreement(lines: &[u32], others: &[u32]) -> Option<usize> {
@@ -98,8 +103,8 @@ pub struct Heartbeat {
     pub is_catching_up: bool,
     /// It will send no more.
     pub has_ended: bool,
-    /// The `state` and `id` of generations that no longer exist.
-    pub gone: Vec<(u32, u64)>,
+    /// The names of generations that no longer exist.
+    pub gone: Vec<String>,
 }
 
 impl Identity {
@@ -127,7 +132,7 @@ impl Identity {
             Identity::File { generation, offset, repeated } => {
                 is_name(&generation.agent)
                     && generation.file.len() <= MAX_PATH_BYTES
-                    && generation.lines.len() <= Generation::LINES
+                    && (1..=Generation::LINES).contains(&generation.lines.len())
                     && is_position(offset)
                     && *repeated as u64 <= *offset as u64
             }

@@ -14,6 +14,9 @@ pub struct Receipt {
     /// For a bundle: the table is keyed, so bundles must not overtake one another.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_ordered: bool,
+    /// For a bundle: the table's `format` is CSV.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_csv: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

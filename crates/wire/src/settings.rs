@@ -1,5 +1,8 @@
 //! What the settings of a project, a relay and an agent have in common.
 
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 /// Replaces each `${NAME}` in a setting by that environment variable.
@@ -42,4 +45,17 @@ pub fn table_name(given: &str) -> Result<String, String> {
         true => Ok(name.strip_prefix("public.").unwrap_or(&name).into()),
         false => Err(format!("`{given}` is not a table's name, such as clicks or ads.clicks")),
     }
+}
+
+/// An error names its line without quoting it, as that may hold a secret.
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    let text = fs_err::read_to_string(path)?;
+    toml::from_str(&text).map_err(|error| {
+        let line = 1 + text
+            .bytes()
+            .take(error.span().map_or(0, |it| it.start))
+            .filter(|it| *it == b'\n')
+            .count();
+        anyhow::anyhow!("{}, line {line}: {}", path.display(), error.message())
+    })
 }

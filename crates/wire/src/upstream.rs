@@ -86,7 +86,6 @@ pub fn http_client(authority: Option<&Path>) -> Result<Agent> {
         .proxy(None)
         .max_idle_connections(MAX_IDLE_CONNECTIONS)
         .max_idle_connections_per_host(MAX_IDLE_CONNECTIONS)
-        .timeout_resolve(Some(CONNECT_TIMEOUT))
         .timeout_connect(Some(CONNECT_TIMEOUT))
         .timeout_send_request(Some(BODY_TIMEOUT))
         .timeout_recv_response(Some(ANSWER_TIMEOUT))
@@ -99,8 +98,12 @@ impl Upstream {
     pub fn new(urls: &[String], token: Option<String>, authority: Option<&Path>) -> Result<Self> {
         ensure!(!urls.is_empty(), "there is no address to send to");
         for url in urls {
-            let uri =
-                url.parse::<Uri>().ok().filter(|it| it.host().is_some() && it.query().is_none());
+            let uri = url.parse::<Uri>().ok().filter(|it| {
+                it.query().is_none()
+                    && it
+                        .authority()
+                        .is_some_and(|at| at.port().is_some() || at.as_str() == at.host())
+            });
             if url.contains('@') {
                 bail!("an address cannot hold a user or a password; give a token instead");
             }

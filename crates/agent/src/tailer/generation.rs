@@ -14,7 +14,6 @@ use crate::{Input, SECOND};
 const MAX_RECORD_BYTES: usize = 32 << 20;
 /// A program goes on writing to a rotated file until it is told to reopen.
 const GRACE: i64 = 2 * SECOND;
-const OPENING_LINES: usize = 8;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Generation {
@@ -28,6 +27,8 @@ pub(super) struct Generation {
     /// Of all that has been sent.
     pub mark: Mark,
     pub lines: Vec<u32>,
+    /// A line was sent without its end, so no further hash would be a fresh reader's.
+    pub has_torn_line: bool,
     /// Its file had no more to send at this `stamp`, and will get none.
     pub is_done: bool,
     /// Since when it is in no file that is known.
@@ -63,7 +64,7 @@ pub(super) struct Piece {
 }
 
 pub(super) fn line_hashes(bytes: &[u8]) -> impl Iterator<Item = u32> {
-    bytes.split_inclusive(|it| *it == b'\n').map(|line| hash(line) as u32)
+    bytes.split_inclusive(|it| *it == b'\n').map(|line| hash(line.trim_ascii_end()) as u32)
 }
 
 impl Generation {
@@ -74,6 +75,11 @@ impl Generation {
 
     pub fn is_rotated(&self) -> bool {
         self.path != self.origin || self.is_unlisted
+    }
+
+    /// When a rotated file's last line will be sent, if it is held back.
+    pub fn awaited_until(&self) -> Option<i64> {
+        self.due_at.filter(|_| self.holds_a_line && self.is_rotated() && self.error.is_none())
     }
 
     pub fn backlog(&self) -> u64 {
@@ -114,15 +120,9 @@ impl Generation {
         let Some(mut content) = self.take_content()? else { return Ok(self.give_up()) };
         // A few bytes that were sent before come first, for the mark.
         let known = self.acknowledged.min(Mark::END_BYTES as u64) as usize;
-        let (from, mut body) = (self.acknowledged - known as u64, Vec::new());
+        let from = self.acknowledged - known as u64;
         let format = self.format(input, &mut content)?;
-        if format != Some(MediaType::Json) {
-            let most = if format.is_some() { 64 << 10 } else { 4 << 10 };
-            content.read(0, self.acknowledged.min(most) as usize, &mut body)?;
-            body.truncate(
-                memchr::memchr_iter(b'\n', &body).take(OPENING_LINES).last().map_or(0, |at| at + 1),
-            );
-        }
+        let body = self.opening(format, &mut content)?;
         let framing = match (&input.record_start, format) {
             (Some(pattern), _) => Framing::Start(pattern),
             (None, Some(MediaType::Csv)) => Framing::Csv,
@@ -139,7 +139,15 @@ impl Generation {
                     wanted = (2 * wanted).clamp(4096, MAX_RECORD_BYTES)
                 }
                 (0, false) => {
-                    break (Some(whole_lines(new)).filter(|it| *it > 0).unwrap_or(new.len()), false);
+                    tracing::warn!(
+                        file = self.path,
+                        "a record is cut at the limit of {} MiB",
+                        MAX_RECORD_BYTES >> 20
+                    );
+                    break (
+                        Some(whole_lines(new)).filter(|it| *it > 0).unwrap_or(new.len()),
+                        false,
+                    );
                 }
                 cut => break cut,
             }
@@ -167,7 +175,7 @@ impl Generation {
                 .filter(|_| !is_over && (whole < new.len() || self.is_unlisted));
             let waits = patience.filter(|_| whole < new.len()).into_iter().chain(rest);
             self.due_at = waits.min().map(|time| modified.min(now) + time);
-            self.holds_a_line = whole < new.len() && self.due_at.is_none();
+            self.holds_a_line = whole < new.len();
             self.is_done = is_over && whole == 0;
             // Once more, to close it when this has been acknowledged.
             self.due_at = self.due_at.or((is_over && whole > 0).then_some(0));
@@ -218,7 +226,7 @@ impl Generation {
 
     /// Until the next scan has looked for it.
     fn give_up<T>(&mut self) -> Option<T> {
-        (self.has_moved, self.due_at, self.stamp.size) = (true, None, u64::MAX >> 1);
+        (self.has_moved, self.due_at, self.stamp.modified) = (true, None, i64::MIN);
         None
     }
 
@@ -230,9 +238,31 @@ impl Generation {
             _ => None,
         });
         match input.format.or(by_name) {
-            None => Ok((content.bytes(0, 1)? == b"{").then_some(MediaType::Json)),
+            // Its first line may be what a truncation has left of one.
+            None => {
+                let start = content.bytes(0, 4096)?;
+                let is_json =
+                    start.split(|it| *it == b'\n').take(2).any(|line| line.starts_with(b"{\""))
+                        || start.starts_with(b"{");
+                Ok(is_json.then_some(MediaType::Json))
+            }
             known => Ok(known),
         }
+    }
+
+    /// The first lines again, in which a server looks for a CSV header. A file of no known format
+    /// may be CSV too.
+    fn opening(&self, format: Option<MediaType>, content: &mut Content) -> io::Result<Vec<u8>> {
+        let (lines, bytes) = match format {
+            Some(MediaType::Csv) => (50, 64 << 10),
+            None => (8, 4 << 10),
+            Some(_) => return Ok(Vec::new()),
+        };
+        let mut opening = content.bytes(0, self.acknowledged.min(bytes) as usize)?;
+        opening.truncate(
+            memchr::memchr_iter(b'\n', &opening).take(lines).last().map_or(0, |at| at + 1),
+        );
+        Ok(opening)
     }
 
     fn note_sent(&mut self, offset: u64, bytes: &[u8]) {
@@ -240,8 +270,16 @@ impl Generation {
             .get((self.mark.length.saturating_sub(offset)) as usize..)
             .filter(|it| !it.is_empty())
         {
-            self.lines
-                .extend(line_hashes(new).take(penstock_wire::Generation::LINES - self.lines.len()));
+            let whole = Some(whole_lines(new))
+                .filter(|it| *it > 0 || !self.lines.is_empty())
+                .unwrap_or(new.len());
+            let room = if self.has_torn_line {
+                0
+            } else {
+                penstock_wire::Generation::LINES - self.lines.len()
+            };
+            self.lines.extend(line_hashes(&new[..whole]).take(room));
+            self.has_torn_line |= !new.ends_with(b"\n");
             self.mark = self.mark.extended(offset, bytes);
         }
     }

@@ -9,11 +9,12 @@ use super::{RETRY, Tailer};
 use crate::SECOND;
 use crate::content::{Content, Mark};
 use crate::framing::whole_lines;
-use crate::listing::{FileId, Found, Stamp, is_packed_name, list, may_be_rotation};
+use crate::listing::{FileId, Found, Stamp, is_packed_name, list};
 
 /// Content that is in no file is remembered for a while, as its disk may come back.
 const LOST_KEPT: i64 = 24 * 3600 * SECOND;
 const MAX_LOST_KEPT: usize = 10_000;
+const TRUNCATION_AWAITED: i64 = 3 * SECOND;
 
 /// `None` if the file has been replaced since it was listed.
 fn open(found: &Found) -> io::Result<Option<Content>> {
@@ -27,6 +28,10 @@ fn open(found: &Found) -> io::Result<Option<Content>> {
 }
 
 impl Generation {
+    fn is_adrift(&self) -> bool {
+        (self.lost_at.is_some() || self.is_unlisted) && self.mark.length > 0
+    }
+
     fn place(&mut self, found: &Found, is_first_scan: bool) -> bool {
         let is_same = self.stamp == found.stamp && self.lost_at.is_none();
         let has_changed = !is_same || self.path != found.path;
@@ -52,7 +57,7 @@ impl Generation {
             true => is_back || !has_left,
             false => {
                 found.path == self.path
-                    || may_be_rotation(&found.path, &self.origin)
+                    || found.may_be_rotation_of(&self.origin)
                     || self.lines.len() > 1
             }
         }
@@ -61,6 +66,7 @@ impl Generation {
 
 impl Tailer {
     pub fn scan(&mut self, now: i64) {
+        self.scan_at = None;
         let is_first = self.watched.is_empty();
         let known = self.state.generations.iter();
         let listing =
@@ -74,18 +80,18 @@ impl Tailer {
         for at in 0..known {
             self.find_by_inode(at, &mut unclaimed, is_first, now);
         }
+        let mut others: Vec<&Found> =
+            unclaimed.into_values().filter(|it| it.stamp.size > 0).collect();
         // An original comes before the copies that may have been made of it.
-        let mut others: Vec<&Found> = unclaimed.into_values().collect();
         others.sort_by_key(|it| (is_packed_name(&it.path), it.path.len(), &it.path));
-        for found in others.into_iter().filter(|it| it.stamp.size > 0) {
-            if !self.passed_over.contains_key(&found.stamp.file)
-                && let Err(error) = self.find_by_content(found, now)
-                && (found.is_named || found.base.is_some() && found.stamp.modified >= self.state.since)
-                // It is most likely being compressed.
-                && !(is_packed_name(&found.path) && self.has_original(found))
-            {
-                self.scan_errors.push(format!("{}: {error}", found.path));
-            }
+        others.retain(|it| !self.passed_over.contains_key(&it.stamp.file));
+        if self.state.generations.iter().any(Generation::is_adrift) {
+            others.retain(|found| {
+                !self.examine(found, |it, content| it.continued_in(found, content, now))
+            });
+        }
+        for found in others {
+            self.examine(found, |it, content| it.started_in(found, content, now));
         }
         self.state.generations[known..].sort_by_key(|it| (!it.is_rotated(), it.stamp.modified));
         self.forget(now);
@@ -149,32 +155,33 @@ impl Tailer {
         unclaimed.remove(&found.stamp.file);
     }
 
-    fn find_by_content(&mut self, found: &Found, now: i64) -> io::Result<()> {
-        let Some(mut content) = open(found)? else {
-            self.must_scan = true;
-            return Ok(());
-        };
-        let head = content.bytes(0, Mark::END_BYTES)?;
-        let is_wanted =
-            found.is_named || found.base.is_some() && found.stamp.modified >= self.state.since;
-        let at = match self.continued_in(found, &mut content, &head, now)? {
-            Some(at) => at,
-            None if !is_wanted => {
-                self.passed_over.insert(found.stamp.file, found.stamp);
-                return Ok(());
+    fn is_wanted(&self, found: &Found) -> bool {
+        found.is_named || found.base.is_some() && found.stamp.modified >= self.state.since
+    }
+
+    /// Gives the file to the generation that `choose` names. Says whether that has settled it.
+    fn examine(
+        &mut self,
+        found: &Found,
+        choose: impl FnOnce(&mut Self, &mut Content) -> io::Result<Option<usize>>,
+    ) -> bool {
+        let chosen = open(found)
+            .and_then(|content| content.map(|mut it| Ok((choose(self, &mut it)?, it))).transpose());
+        match chosen {
+            Ok(Some((None, _))) => return false,
+            Ok(Some((Some(at), content))) => {
+                let has_room =
+                    self.state.generations.len() <= self.open_limit && !content.is_packed();
+                self.state.generations[at].content = has_room.then_some(content);
+                self.state.generations[at].place(found, true);
+                self.is_unsaved = true;
             }
-            None if content.length()? == 0 || self.is_copy(found, &mut content)? => return Ok(()),
-            None => {
-                self.state.generations.push(Generation::new(found));
-                self.state.generations.len() - 1
-            }
-        };
-        let has_room = self.state.generations.len() <= self.open_limit && !content.is_packed();
-        let generation = &mut self.state.generations[at];
-        generation.content = has_room.then_some(content);
-        generation.place(found, true);
-        self.is_unsaved = true;
-        Ok(())
+            Ok(None) => self.must_scan = true,
+            // Beside its original, it is most likely still being compressed.
+            Err(_) if !self.is_wanted(found) || self.has_original(found) => {}
+            Err(error) => self.scan_errors.push(format!("{}: {error}", found.path)),
+        }
+        true
     }
 
     /// The generation without a file whose content this is.
@@ -182,44 +189,68 @@ impl Tailer {
         &mut self,
         found: &Found,
         content: &mut Content,
-        head: &[u8],
         now: i64,
     ) -> io::Result<Option<usize>> {
-        let generations = &mut self.state.generations;
-        let is_adrift =
-            |it: &Generation| (it.lost_at.is_some() || it.is_unlisted) && it.mark.length > 0;
-        let mut adrift: Vec<usize> =
-            (0..generations.len()).filter(|at| is_adrift(&generations[*at])).collect();
-        adrift.sort_by_key(|at| std::cmp::Reverse((generations[*at].mark.length, *at)));
-        for &at in &adrift {
-            let generation = &generations[at];
-            if generation.mark.starts(head)
-                && generation.may_be_in(found, now)
-                && generation.mark.fits(content)?
-            {
+        let head = content.bytes(0, Mark::END_BYTES)?;
+        let may_be = |(_, it): &(usize, &Generation)| {
+            it.is_adrift() && it.mark.starts(&head) && it.may_be_in(found, now)
+        };
+        let candidates = self.state.generations.iter().enumerate().filter(may_be);
+        let mut marks: Vec<_> = candidates.map(|(at, it)| (at, it.mark)).collect();
+        marks.sort_by_key(|(_, mark)| mark.length);
+        for (at, mark) in marks.into_iter().rev() {
+            if mark.fits(content)? {
                 // A compressed file must be whole.
-                return content.length().map(|_| Some(at));
-            }
-        }
-        // Lines that were written between a copy and its truncation may have been sent.
-        let start = content.bytes(0, 64 << 10)?;
-        let lines: Vec<u32> = line_hashes(&start[..whole_lines(&start)])
-            .take(penstock_wire::Generation::LINES)
-            .collect();
-        for at in adrift {
-            let generation = &mut generations[at];
-            if generation.was_overwritten
-                && found.stamp.modified >= self.state.since
-                && may_be_rotation(&found.path, &generation.origin)
-                && penstock_wire::Generation::agreement(&generation.lines, &lines) > Some(0)
-                && let length = content.length()?
-                && length < generation.mark.length
-            {
-                generation.mark = Mark::of(content, length)?;
-                return Ok(Some(at));
+                content.length()?;
+                return Ok((!self.is_copy(found, content, now)?).then_some(at));
             }
         }
         Ok(None)
+    }
+
+    /// A new generation for it, unless it is not wanted or only a copy.
+    fn started_in(
+        &mut self,
+        found: &Found,
+        content: &mut Content,
+        now: i64,
+    ) -> io::Result<Option<usize>> {
+        let is_foreign = self.is_wanted(found)
+            && matches!(
+                content.bytes(0, 6)?[..],
+                [0xfd, b'7', b'z', b'X', b'Z', 0] | [b'B', b'Z', b'h', _, b'1', b'A']
+            );
+        if is_foreign {
+            tracing::warn!("{} is left out, as only gzip and zstd can be read", found.path);
+        }
+        if is_foreign || !self.is_wanted(found) {
+            self.passed_over.insert(found.stamp.file, found.stamp);
+            return Ok(None);
+        }
+        let length = content.length()?;
+        if length == 0 || self.is_copy(found, content, now)? {
+            return Ok(None);
+        }
+        // Lines that were written between a copy and its truncation may have been sent. The copy is
+        // then shorter than its generation.
+        let generations = &mut self.state.generations;
+        for (at, longer) in generations.iter_mut().enumerate().rev() {
+            if longer.was_overwritten
+                && length < longer.mark.length
+                && found.may_be_rotation_of(&longer.origin)
+            {
+                let start = content.bytes(0, 1 << 20)?;
+                let lines = line_hashes(&start[..whole_lines(&start)]).take(longer.lines.len());
+                if penstock_wire::Generation::agreement(&longer.lines, &lines.collect::<Vec<_>>())
+                    > Some(0)
+                {
+                    longer.mark = Mark::of(content, length)?;
+                    return Ok(Some(at));
+                }
+            }
+        }
+        generations.push(Generation::new(found));
+        Ok(Some(generations.len() - 1))
     }
 
     fn has_original(&self, found: &Found) -> bool {
@@ -231,29 +262,32 @@ impl Tailer {
 
     /// Whether it is so far a copy of a file that is being followed, as it is for a moment during
     /// rotation. Then it is looked at again in every scan.
-    fn is_copy(&mut self, found: &Found, copy: &mut Content) -> io::Result<bool> {
-        for original in
-            self.state.generations.iter().filter(|it| it.lost_at.is_none() && !it.is_unlisted)
-        {
-            if found.stamp.file.born < original.stamp.file.born
-                || !may_be_rotation(&found.path, &original.path)
-            {
-                continue;
-            }
-            let length = copy.length()?;
-            let mark = Mark::of(copy, length)?;
-            let mut content = Content::open(&original.path).ok();
-            if content.as_mut().map(|it| mark.fits(it)).transpose()? == Some(true) {
+    fn is_copy(&mut self, found: &Found, copy: &mut Content, now: i64) -> io::Result<bool> {
+        // A name such as `app-2.log` may be another program's, so its time decides.
+        let doubted_until = found.stamp.modified.min(now) + TRUNCATION_AWAITED;
+        if found.base.is_none() && now >= doubted_until {
+            return Ok(false);
+        }
+        for path in &found.originals {
+            let mut content = Content::open(path).ok();
+            let mark = copy.length().and_then(|length| Mark::of(copy, length))?;
+            if content.as_mut().is_some_and(|it| mark.fits(it).unwrap_or(false)) {
+                self.scan_at = self.scan_at.or(found.base.is_none().then_some(doubted_until));
                 return Ok(true);
             }
             // It may have been truncated or deleted since this scan has placed it.
-            let is_there = |it: &mut Content| {
-                io::Result::Ok(
-                    Stamp::of(&it.metadata()?).file == original.stamp.file
-                        && original.mark.fits(it)?,
-                )
+            let placed = self
+                .state
+                .generations
+                .iter()
+                .find(|it| it.path == *path && it.lost_at.is_none() && !it.is_unlisted);
+            let is_there = |generation: &Generation| {
+                content.is_some_and(|mut it| {
+                    it.metadata().is_ok_and(|it| Stamp::of(&it).file == generation.stamp.file)
+                        && generation.mark.fits(&mut it).unwrap_or(false)
+                })
             };
-            if content.as_mut().map(is_there).transpose()? != Some(true) {
+            if !placed.is_none_or(is_there) {
                 self.must_scan = true;
                 return Ok(true);
             }
@@ -276,13 +310,10 @@ impl Tailer {
             excess = excess.saturating_sub(is_spent.into());
             is_spent
         };
-        state.gone.extend(
-            state
-                .generations
-                .extract_if(.., is_forgotten)
-                .filter(|it| it.mark.length > 0)
-                .map(|it| it.id),
-        );
+        let name = |it: Generation| {
+            Some(penstock_wire::Generation::name(*it.lines.first()?, state.id, it.id))
+        };
+        state.gone.extend(state.generations.extract_if(.., is_forgotten).filter_map(name));
         state.gone.drain(..state.gone.len().saturating_sub(MAX_LOST_KEPT));
     }
 }

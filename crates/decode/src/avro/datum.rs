@@ -11,8 +11,9 @@ use crate::MAX_RECORD_BYTES;
 
 const MAX_DEPTH: usize = 128;
 const MAX_DECIMAL_BYTES: usize = 1024;
-/// Starts bytes that are written as hexadecimal, as PostgreSQL writes them.
-const HEX_MARK: &[u8] = br"\x";
+/// Starts bytes that JSON cannot hold as text. A BINARY column gets them back, also from a reject
+/// or from `_extra`.
+pub(crate) const HEX_MARK: &str = "avro:hex:";
 
 type Outcome<T = ()> = Result<T, &'static str>;
 
@@ -34,7 +35,9 @@ pub(super) fn long(mut next: impl FnMut() -> Option<u8>) -> Outcome<i64> {
 
 /// The bytes that a value of Avro's `bytes` or `fixed` stands for, once it is JSON text.
 pub(crate) fn unhex(text: &[u8]) -> Vec<u8> {
-    text.strip_prefix(HEX_MARK).and_then(|it| hex::decode(it).ok()).unwrap_or_else(|| text.into())
+    text.strip_prefix(HEX_MARK.as_bytes())
+        .and_then(|it| hex::decode(it).ok())
+        .unwrap_or_else(|| text.into())
 }
 
 struct Writer<'a> {
@@ -91,9 +94,21 @@ impl<'a> Writer<'a> {
         write!(self.out, "\"{value}\"").expect("writing to memory");
     }
 
+    /// What is not UTF-8 stays as it is, so that its record alone is rejected.
     fn text(&mut self) -> Outcome {
-        let text = str::from_utf8(self.bytes(None)?).map_err(|_| "a string is not UTF-8")?;
-        self.json(text);
+        let bytes = self.bytes(None)?;
+        match str::from_utf8(bytes) {
+            Ok(text) => self.json(text),
+            Err(_) => {
+                self.out.push(b'"');
+                for chunk in bytes.utf8_chunks() {
+                    let valid = serde_json::json!(chunk.valid()).to_string();
+                    self.out
+                        .extend([&valid.as_bytes()[1..valid.len() - 1], chunk.invalid()].concat());
+                }
+                self.out.push(b'"');
+            }
+        }
         Ok(())
     }
 
@@ -123,8 +138,8 @@ impl<'a> Writer<'a> {
             Kind::Bytes(size) => {
                 let bytes = self.bytes(*size)?;
                 match str::from_utf8(bytes) {
-                    Ok(text) if !bytes.starts_with(HEX_MARK) => self.json(text),
-                    _ => self.quoted(format_args!(r"\\x{}", hex::encode(bytes))),
+                    Ok(text) if !text.starts_with(HEX_MARK) => self.json(text),
+                    _ => self.quoted(format_args!("{HEX_MARK}{}", hex::encode(bytes))),
                 }
             }
             Kind::Enum(symbols) => self.choice(symbols).map(|it| self.json(it))?,
@@ -172,7 +187,6 @@ impl<'a> Writer<'a> {
     }
 
     fn logical(&mut self, kind: &Kind) -> Outcome {
-        const OUT_OF_RANGE: &str = "a date or a time is out of range";
         let seconds_and_nanos = |count: i64, per_second: i64| {
             let nanos = count.rem_euclid(per_second) * (1_000_000_000 / per_second);
             (count.div_euclid(per_second), nanos as u32)
@@ -196,29 +210,35 @@ impl<'a> Writer<'a> {
                 let uuid = apache_avro::Uuid::from_slice(self.bytes(size)?);
                 self.quoted(uuid.map_err(|_| "a UUID is not 16 bytes long")?)
             }
-            Kind::Date => {
-                let midnight = instant((self.long()?.saturating_mul(86_400), 0));
-                self.quoted(midnight.ok_or(OUT_OF_RANGE)?.date_naive())
-            }
-            Kind::Time { per_second } => {
-                let (seconds, nanos) = seconds_and_nanos(self.long()?, per_second);
-                let seconds = seconds.try_into().map_err(|_| OUT_OF_RANGE)?;
-                self.quoted(
-                    NaiveTime::from_num_seconds_from_midnight_opt(seconds, nanos)
-                        .ok_or(OUT_OF_RANGE)?,
+            Kind::Date => self.time(|days| {
+                Some(instant((days.checked_mul(86_400)?, 0))?.date_naive().to_string())
+            })?,
+            Kind::Time { per_second } => self.time(|count| {
+                let (seconds, nanos) = seconds_and_nanos(count, per_second);
+                Some(
+                    NaiveTime::from_num_seconds_from_midnight_opt(seconds.try_into().ok()?, nanos)?
+                        .to_string(),
                 )
-            }
-            Kind::Timestamp { per_second, is_local } => {
-                let time = instant(seconds_and_nanos(self.long()?, per_second));
-                let text = time.ok_or(OUT_OF_RANGE)?.to_rfc3339_opts(SecondsFormat::AutoSi, true);
-                self.json(&text[..text.len() - usize::from(is_local)])
-            }
+            })?,
+            Kind::Timestamp { per_second, is_local } => self.time(|count| {
+                let mut text = instant(seconds_and_nanos(count, per_second))?
+                    .to_rfc3339_opts(SecondsFormat::AutoSi, true);
+                text.truncate(text.len() - usize::from(is_local));
+                Some(text)
+            })?,
             _ => {
                 let mut part = || self.array().map(u32::from_le_bytes);
                 let (months, days, milliseconds) = (part()?, part()?, part()?);
                 self.json(serde_json::json!({"months": months, "days": days, "milliseconds": milliseconds}))
             }
         }
+        Ok(())
+    }
+
+    /// One that no calendar has becomes text that no time column takes.
+    fn time(&mut self, spell: impl Fn(i64) -> Option<String>) -> Outcome {
+        let count = self.long()?;
+        self.json(spell(count).unwrap_or_else(|| format!("{count} (out of range)")));
         Ok(())
     }
 

@@ -55,7 +55,7 @@ pub(super) struct Object {
     values: usize,
 }
 
-pub(super) fn is_reserved(name: &str) -> bool {
+pub(crate) fn is_reserved(name: &str) -> bool {
     let name = name.to_lowercase();
     name.is_empty() || hidden::ALL.contains(&name.as_str()) || name == hidden::OPERATION
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use penstock_ingest::Sender;
 use penstock_store::{Ledger, PartitionState};
 use penstock_timeline::{Instant, SECOND};
+use penstock_wire::Partition;
 use serde::Serialize;
 
 use crate::troubles::Job;
@@ -20,7 +21,7 @@ pub struct SenderStatus {
     pub lets_go_at: Time,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SenderState {
     Current,
@@ -84,6 +85,8 @@ pub(super) fn topic_warnings(ledger: &Ledger, now: Instant) -> Vec<String> {
         }
         let is_successor = |(other, at): &(&PartitionState, Instant)| {
             *at >= heard_at
+                && (other.partition.topic_id == partition.topic_id
+                    || partition.topic_id != Partition::UNKNOWN_TOPIC_ID)
                 && other.partition != *partition
                 && other.partition.number == number
                 && other.partition.topic == *topic

@@ -8,6 +8,7 @@ use arrow::datatypes::Int64Type;
 use penstock_timeline::{Instant, Range, RangeSet};
 use penstock_wire::{Receipt, Rejection};
 
+use super::entry::Marks;
 use super::keys::Key;
 use super::request::{Batch, Claim, Origin};
 use super::sources::{Delivery, Draft, Stream};
@@ -21,8 +22,8 @@ pub(super) struct Admission<'a> {
     now: Instant,
     bodies: HashMap<[u64; 2], u64>,
     sources: Draft<'a>,
-    /// What the group changes in the sources.
-    pub deliveries: Vec<Delivery>,
+    /// What the group adds beyond its requests' own keys.
+    pub marks: Marks,
 }
 
 impl<'a> Admission<'a> {
@@ -32,7 +33,7 @@ impl<'a> Admission<'a> {
             now: contents.stored.appended.lake.clock.now(),
             bodies: HashMap::new(),
             sources: Draft::over(&contents.sources),
-            deliveries: Vec::new(),
+            marks: Marks::default(),
         }
     }
 
@@ -47,7 +48,7 @@ impl<'a> Admission<'a> {
         }
         for key in batch.entry.marks.keys.clone() {
             match self.body_before(&key) {
-                None => {}
+                None => self.admit_key(key, batch)?,
                 Some(body) if body == key.body => (batch.entry, batch.encoded) = Default::default(),
                 Some(_) => return Err(Refusal::KeyReused),
             }
@@ -67,10 +68,21 @@ impl<'a> Admission<'a> {
         })
     }
 
-    /// The hash of the body that came with this key before. If none did, this one has now.
-    fn body_before(&mut self, key: &Key) -> Option<u64> {
-        let before = self.contents.keys.body_of(key).or(self.bodies.get(&key.hash).copied());
-        before.or_else(|| self.bodies.insert(key.hash, key.body))
+    /// The hash of the body that came with this key before.
+    fn body_before(&self, key: &Key) -> Option<u64> {
+        self.contents.keys.body_of(key).or(self.bodies.get(&key.hash).copied())
+    }
+
+    fn admit_key(&mut self, key: Key, batch: &mut Batch) -> Result<(), Refusal> {
+        self.bodies.insert(key.hash, key.body);
+        if batch.places.iter().any(|it| !it.is_empty())
+            && let parts = self.sources.delivery(&Stream::Parts(key), self.now)
+            && let Some(known) = self.received(&parts)
+        {
+            batch.leave_out(known)?;
+            self.deliver(Delivery { is_last: true, ..parts });
+        }
+        Ok(())
     }
 
     fn received(&self, delivery: &Delivery) -> Option<&RangeSet> {
@@ -79,7 +91,7 @@ impl<'a> Admission<'a> {
 
     fn deliver(&mut self, delivery: Delivery) {
         self.sources.apply(delivery.clone());
-        self.deliveries.push(delivery);
+        self.marks.deliveries.push(delivery);
     }
 
     fn admit_positions(&mut self, batch: &mut Batch, claim: Claim) -> Result<(), Refusal> {
@@ -103,12 +115,16 @@ impl<'a> Admission<'a> {
         {
             *lost = claim.lost;
         }
-        if is_new_source || delivery.file.is_some() || !known.covers(claim.range) {
+        if is_new_source
+            || delivery.file.is_some()
+            || delivery.alias.is_some()
+            || !known.covers(claim.range)
+        {
             self.deliver(delivery);
         }
         for (origin, messages) in claim.forwarded {
             let unread = messages.into_iter().filter(|(offset, _)| !known.contains(*offset));
-            let resent = self.resent(&origin, unread.collect(), batch);
+            let resent = self.resent(&origin, unread.collect());
             if !resent.is_empty() {
                 known = known
                     .iter()
@@ -119,61 +135,67 @@ impl<'a> Admission<'a> {
         if known.covers(claim.range) {
             (batch.entry.rows, batch.entry.rejects, batch.encoded) = Default::default();
         } else if known.overlaps(claim.range) {
-            batch.encoded = None;
-            trim(&mut batch.entry.rows, &batch.places[0], &known)?;
-            trim(&mut batch.entry.rejects, &batch.places[1], &known)?;
+            batch.leave_out(&known)?;
         }
         Ok(())
     }
 
     /// The offsets of the messages that a relay has written twice, or that came another way too.
-    fn resent(
-        &mut self,
-        origin: &Origin,
-        messages: Vec<(i64, Range)>,
-        batch: &mut Batch,
-    ) -> Vec<i64> {
-        let mut resent = Vec::new();
-        match origin {
-            Origin::Key(request) => {
-                for (offset, place) in messages {
-                    let key = Key::new(&format!("{request}\n{}", place.start), &[], self.now);
-                    match self.body_before(&key) {
-                        Some(_) => resent.push(offset),
-                        None => batch.entry.marks.keys.push(key),
-                    }
-                }
-                batch.encoded = None;
-            }
-            Origin::Stream(stream) => {
-                let delivery = self.sources.delivery(stream, self.now);
-                let (received, mut new) = (self.received(&delivery), HashSet::new());
-                for (offset, place) in messages {
-                    if received.is_some_and(|it| it.covers(place))
-                        || !new.insert((place.start, place.end))
-                    {
-                        resent.push(offset);
-                    }
-                }
-                self.deliver(Delivery {
-                    more: new.into_iter().map(Range::from).collect(),
-                    ..delivery
-                });
+    fn resent(&mut self, origin: &Origin, messages: Vec<(i64, Range)>) -> Vec<i64> {
+        let (name, body, length) = match origin {
+            Origin::Stream(stream) => return self.resent_in(stream, messages),
+            Origin::Key(name, body, length) => (name, *body, *length),
+        };
+        // It is too late to refuse a key that is used again, so its other content counts apart.
+        let mut key = Key::new(name, body, self.now);
+        if self.body_before(&key).is_some_and(|before| before != body) {
+            key = Key::new(&format!("{name}\n{body}"), body, self.now);
+        }
+        if self.body_before(&key).is_some() {
+            return messages.into_iter().map(|(offset, _)| offset).collect();
+        }
+        let resent = self.resent_in(&Stream::Parts(key), messages);
+        let parts = self.sources.delivery(&Stream::Parts(key), self.now);
+        if self.received(&parts).is_some_and(|it| it.covers(Range::new(0, length))) {
+            self.deliver(Delivery { is_last: true, ..parts });
+            self.bodies.insert(key.hash, body);
+            self.marks.keys.push(key);
+        }
+        resent
+    }
+
+    fn resent_in(&mut self, stream: &Stream, messages: Vec<(i64, Range)>) -> Vec<i64> {
+        let delivery = self.sources.delivery(stream, self.now);
+        let (received, mut new, mut resent) =
+            (self.received(&delivery), HashSet::new(), Vec::new());
+        for (offset, place) in messages {
+            if received.is_some_and(|it| it.covers(place)) || !new.insert((place.start, place.end))
+            {
+                resent.push(offset);
             }
         }
+        self.deliver(Delivery { more: new.into_iter().map(Range::from).collect(), ..delivery });
         resent
     }
 }
 
-fn trim(batches: &mut Vec<RecordBatch>, places: &[Range], known: &RangeSet) -> Result<(), Refusal> {
-    let mut places = places.iter();
-    for batch in batches.iter_mut() {
-        let is_new = places.by_ref().take(batch.num_rows()).map(|place| !known.covers(*place));
-        let is_new = BooleanArray::from(is_new.collect::<Vec<_>>());
-        *batch = filter_record_batch(batch, &is_new).map_err(Refusal::failed)?;
+impl Batch {
+    fn leave_out(&mut self, known: &RangeSet) -> Result<(), Refusal> {
+        self.encoded = None;
+        for (batches, places) in
+            [&mut self.entry.rows, &mut self.entry.rejects].into_iter().zip(&self.places)
+        {
+            let mut places = places.iter();
+            for batch in batches.iter_mut() {
+                let is_new =
+                    places.by_ref().take(batch.num_rows()).map(|place| !known.covers(*place));
+                let is_new = BooleanArray::from(is_new.collect::<Vec<_>>());
+                *batch = filter_record_batch(batch, &is_new).map_err(Refusal::failed)?;
+            }
+            batches.retain(|batch| batch.num_rows() > 0);
+        }
+        Ok(())
     }
-    batches.retain(|batch| batch.num_rows() > 0);
-    Ok(())
 }
 
 fn rejections(rejects: &RecordBatch) -> impl Iterator<Item = Rejection> {

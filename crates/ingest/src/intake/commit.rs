@@ -8,10 +8,9 @@ use penstock_timeline::END;
 use penstock_wire::Receipt;
 
 use super::admit::Admission;
-use super::entry::Entry;
+use super::entry::{Entry, Marks};
 use super::request::Batch;
 use super::singles::Single;
-use super::sources::Delivery;
 use super::{Refusal, Shared};
 
 pub(super) type Reply = oneshot::Sender<Result<Receipt, Refusal>>;
@@ -64,12 +63,12 @@ impl Shared {
                 Err(refusal) => submission.answer(Err(refusal)),
             }
         }
-        let deliveries = admission.deliveries;
+        let marks = admission.marks;
         let earliest = admitted.iter().map(|(submission, _)| submission.batch.earliest).min();
         contents.earliest_being_logged = earliest.unwrap_or(END);
         drop(contents);
-        let outcome = self
-            .store(admitted.iter_mut().map(|(submission, _)| &mut submission.batch), deliveries);
+        let outcome =
+            self.store(admitted.iter_mut().map(|(submission, _)| &mut submission.batch), marks);
         lock(&self.contents).earliest_being_logged = END;
         for (submission, receipt) in admitted {
             outcome.iter().for_each(|()| (self.observer)(&receipt));
@@ -80,7 +79,7 @@ impl Shared {
     fn store<'a>(
         &self,
         batches: impl Iterator<Item = &'a mut Batch>,
-        deliveries: Vec<Delivery>,
+        marks: Marks,
     ) -> Result<(), Refusal> {
         let (mut entries, mut parts, mut small) = (Vec::new(), Vec::new(), Entry::default());
         for batch in batches {
@@ -96,7 +95,7 @@ impl Shared {
             );
             entries.push(entry);
         }
-        small.marks.deliveries = deliveries;
+        small.absorb(Entry { marks, ..Entry::default() });
         settle(&mut small, &mut entries, &mut parts)?;
         if entries.is_empty() {
             return Ok(());
@@ -119,7 +118,11 @@ fn settle(
     parts: &mut Vec<Vec<u8>>,
 ) -> Result<(), Refusal> {
     let mut entry = std::mem::take(small);
-    if entry.rows.is_empty() && entry.rejects.is_empty() && entry.marks.deliveries.is_empty() {
+    if entry.rows.is_empty()
+        && entry.rejects.is_empty()
+        && entry.marks.deliveries.is_empty()
+        && entry.marks.keys.is_empty()
+    {
         return Ok(());
     }
     for batches in [&mut entry.rows, &mut entry.rejects].into_iter().filter(|it| it.len() > 1) {

@@ -36,6 +36,7 @@ impl Entry {
 
     pub fn absorb(&mut self, other: Entry) {
         self.marks.keys.extend(other.marks.keys);
+        self.marks.deliveries.extend(other.marks.deliveries);
         self.rows.extend(other.rows);
         self.rejects.extend(other.rejects);
     }

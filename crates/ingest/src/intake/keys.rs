@@ -24,13 +24,10 @@ pub(super) struct Key {
 }
 
 impl Key {
-    pub fn new(key: &str, body: &[u8], at: Instant) -> Self {
+    /// `body` is a hash of the content.
+    pub fn new(key: &str, body: u64, at: Instant) -> Self {
         let hash = XxHash3_128::oneshot(key.as_bytes());
-        Key {
-            hash: [hash as u64, (hash >> 64) as u64],
-            body: XxHash3_128::oneshot(body) as u64,
-            at,
-        }
+        Key { hash: [hash as u64, (hash >> 64) as u64], body, at }
     }
 
     fn to_bytes(self) -> impl Iterator<Item = u8> {

@@ -52,9 +52,11 @@ impl Intaker {
                 Run { messages: alike.iter().collect(), partition: partition.number, source };
             let mut target = self.message_target.clone();
             target.options.format = target.options.format.or(sender.format.map(Format::from));
-            let opening =
-                sender.opening.as_deref().filter(|_| target.options.format == Some(Format::Csv));
-            target.options.headerless |= opening.is_none();
+            let opening = sender
+                .opening
+                .as_deref()
+                .filter(|_| matches!(target.options.format, None | Some(Format::Csv)));
+            opening.is_none().then(|| target.make_positional());
             let mut records = Records::new(alike.iter().map(|it| it.value));
             let unmarked = opening.map(|it| it.trim_start_matches('\u{feff}'));
             let layout = records.layout(&target, unmarked);
@@ -65,7 +67,7 @@ impl Intaker {
                     }
                     _ => 0,
                 };
-            claim.forwarded.extend(origin(sender.identity, alike, header_bytes));
+            claim.forwarded.extend(origin(sender.identity, sender.whole, alike, header_bytes));
             if header_bytes > 0 {
                 run.messages
                     .retain(|it| it.sender.as_ref().is_none_or(|it| it.1.start >= header_bytes));
@@ -159,13 +161,15 @@ fn place(message: &Message) -> Range {
 /// The request that a relay has taken these messages from, and where each was in its source.
 fn origin(
     identity: Identity,
+    whole: Option<(u64, u32)>,
     messages: &[Message],
     header_bytes: i64,
 ) -> Option<(Origin, Vec<(i64, Range)>)> {
+    let keyed = |name| whole.map(|(body, length)| (Origin::Key(name, body, length.into()), 0));
     let (origin, start) = match identity {
         Identity::None => return None,
-        Identity::Key(key) => (Origin::Key(key), 0),
-        Identity::Numbered { stream, number } => (Origin::Key(format!("{stream}\n{number}")), 0),
+        Identity::Key(key) => keyed(key)?,
+        Identity::Numbered { stream, number } => keyed(format!("{stream}\n{number}"))?,
         Identity::Position { source, offset } => (
             Origin::Stream(Stream::Named(source)),
             if offset > 0 { offset - header_bytes } else { 0 },

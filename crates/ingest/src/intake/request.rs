@@ -5,7 +5,7 @@ use penstock_decode::{Body, Compression, Content, Reject, Target};
 use penstock_project::{Format, Table};
 use penstock_store::instants;
 use penstock_timeline::{END, Instant, NULL_TIME, Range};
-use penstock_wire::{Identity, Parcel, Request};
+use penstock_wire::{Identity, Parcel, Request, content_hash};
 
 use super::Lease;
 use super::entry::{Entry, LARGE_BYTES};
@@ -104,7 +104,8 @@ pub(super) struct Claim {
 }
 
 pub(super) enum Origin {
-    Key(String),
+    /// A request with a key: that, the hash of its content, and its length.
+    Key(String, u64, i64),
     Stream(Stream),
 }
 
@@ -148,16 +149,20 @@ impl Intaker {
         maker
     }
 
+    /// `received_to` is where the part of its source ends that the table has already.
     pub(super) fn decode(
         &self,
         parcel: Parcel,
+        received_to: Option<i64>,
         maker: &RowMaker,
         lease: Lease,
     ) -> Result<Batch, Refusal> {
         let mut batch = Batch::new(lease);
         batch.lease.grow(0)?;
         match parcel {
-            Parcel::Events(request) => self.fill_from_request(&mut batch, request, maker)?,
+            Parcel::Events(request) => {
+                self.fill_from_request(&mut batch, request, received_to, maker)?
+            }
             Parcel::Messages(messages) => self.fill_from_messages(&mut batch, &messages, maker)?,
             Parcel::Heartbeat(_) => {}
         }
@@ -171,6 +176,7 @@ impl Intaker {
         &self,
         batch: &mut Batch,
         request: Request,
+        received_to: Option<i64>,
         maker: &RowMaker,
     ) -> Result<(), Refusal> {
         let (content, source) = (Content::of_request(&request)?, request.identity.source());
@@ -179,15 +185,24 @@ impl Intaker {
             return Ok(());
         };
         let text_start = body.content.text_start().ok_or_else(|| {
-            Refusal::Invalid(
-                "a position needs a body of UTF-8 text; send an Idempotency-Key instead".into(),
-            )
+            Refusal::Invalid(match request.identity {
+                Identity::File { .. } => {
+                    "an agent ships only UTF-8 text; use `penstock load` for this file".into()
+                }
+                _ => {
+                    "a position needs a body of UTF-8 text; send an Idempotency-Key instead".into()
+                }
+            })
         });
         // Past a source's start, a body repeats what tells its layout. That takes up no place.
         let position = match request.identity {
             Identity::None => None,
             Identity::Key(key) => {
-                batch.entry.marks.keys.push(Key::new(&key, &body.content.bytes, maker.now));
+                batch.entry.marks.keys.push(Key::new(
+                    &key,
+                    content_hash(&body.content.bytes),
+                    maker.now,
+                ));
                 None
             }
             Identity::Numbered { stream, number } => {
@@ -204,7 +219,10 @@ impl Intaker {
                 Some((Stream::File(generation), offset, repeated, text_start?))
             }
         };
-        let (mut skipped, mut text_offset) = (0, None);
+        // Part of a request with a key may have come through a topic.
+        let text_offset = body.content.text_start().unwrap_or(0) as i64;
+        let (mut skipped, mut text_offset) =
+            (0, (!batch.entry.marks.keys.is_empty()).then_some(text_offset));
         if let Some((stream, offset, repeated, text_start)) = position {
             let content_offset = offset - repeated as i64;
             let range = Range::new(offset, content_offset + body.content.bytes.len() as i64);
@@ -212,7 +230,9 @@ impl Intaker {
             (skipped, text_offset) =
                 (repeated.saturating_sub(text_start), Some(content_offset + text_start as i64));
         }
-        body.frame(skipped, request.record_start.as_deref())?;
+        let cut =
+            received_to.zip(text_offset).and_then(|(end, start)| usize::try_from(end - start).ok());
+        body.frame(skipped, request.record_start.as_deref(), cut)?;
         self.fill(batch, &body, source.as_deref(), text_offset, maker)
     }
 

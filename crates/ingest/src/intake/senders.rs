@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use penstock_timeline::{DAY, Instant};
+use penstock_timeline::{BEGINNING, DAY, Instant};
 use penstock_wire::Heartbeat;
 
 const MAX_SENDERS: usize = 10_000;
@@ -32,9 +32,10 @@ pub(super) struct Senders(pub BTreeMap<String, Sender>);
 
 impl Senders {
     /// Those that were holding when the table was last flushed lag until they are heard again.
+    /// The table may have been complete through a later time than theirs, so it names none meanwhile.
     pub fn resume(stored: &BTreeMap<String, Instant>, now: Instant) -> Self {
         let sender = |(name, through): (&String, &Instant)| {
-            let (through, holds_at) = (Some(*through), Some(*through));
+            let (through, holds_at) = (Some(*through), Some(BEGINNING));
             (
                 name.clone(),
                 Sender { through, holds_at, heard_at: now, progressed_at: now, is_defined: false },
@@ -89,6 +90,9 @@ impl Senders {
             it.is_defined || now < it.heard_at.saturating_add(timeout.max(SILENCE_SHOWN))
         });
         let kept = self.holding(now, timeout).filter(|(_, it)| !it.is_defined);
-        kept.map(|(name, it)| (name.clone(), it.holds_at.unwrap_or(it.progressed_at))).collect()
+        kept.map(|(name, it)| {
+            (name.clone(), it.holds_at.max(it.through).unwrap_or(it.progressed_at))
+        })
+        .collect()
     }
 }

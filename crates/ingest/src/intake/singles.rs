@@ -7,7 +7,7 @@ use std::sync::Arc;
 use penstock_decode::Body;
 use penstock_project::Format;
 use penstock_store::threads::lock;
-use penstock_wire::{Identity, Parcel, Request};
+use penstock_wire::{Identity, Parcel, Request, content_hash};
 
 use super::commit::{Reply, Submission};
 use super::keys::Key;
@@ -46,7 +46,7 @@ impl Shared {
         let (mut seen, mut keys) = (HashSet::new(), Vec::new());
         let (new, mut apart): (Vec<_>, Vec<_>) = singles.into_iter().partition(|single| {
             let Identity::Key(key) = &single.request.identity else { return true };
-            let key = Key::new(key, &single.request.body, maker.now);
+            let key = Key::new(key, content_hash(&single.request.body), maker.now);
             let is_new = contents.keys.body_of(&key).is_none() && seen.insert(key.hash);
             keys.extend(is_new.then_some(key));
             is_new
@@ -69,7 +69,7 @@ impl Shared {
         }
         for Single { request, lease, reply, .. } in apart {
             submissions.extend(Submission::of(
-                intaker.decode(Parcel::Events(request), &maker, lease),
+                intaker.decode(Parcel::Events(request), None, &maker, lease),
                 reply,
             ));
         }

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use penstock_store::{KnownFile, PartitionState, SourceState};
 use penstock_timeline::{DAY, Instant, Range, RangeSet};
-use penstock_wire::{Generation, Partition};
+use penstock_wire::{Generation, Identity, Parcel, Partition, Request};
 use serde::{Deserialize, Serialize};
+
+use super::keys::Key;
 
 /// Past this, the sources that are least likely to send again are forgotten.
 const MAX_SOURCES: usize = 10_000;
@@ -15,10 +17,11 @@ const GONE_KEPT: i64 = 7 * DAY;
 const MAX_RANGES: usize = 1 << 18;
 
 /// Something whose positions count up.
-#[derive(Clone, PartialEq)]
 pub(super) enum Stream {
     Named(String),
     Numbered(String),
+    /// A request with a key that comes through a topic, until all of it has.
+    Parts(Key),
     File(Generation),
     Partition(Partition),
 }
@@ -40,19 +43,26 @@ pub(super) struct Delivery {
     /// With how many offsets were lost.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<(Partition, u64)>,
+    /// The source is forgotten.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_last: bool,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Sources(pub BTreeMap<String, SourceState>);
 
 /// No name that a producer gives has a newline.
-fn file_key(state: u32, id: u64) -> String {
-    format!("\n{state:x}-{id:x}")
+fn file_key(generation: &str) -> String {
+    format!("\n{generation}")
 }
 
 impl Sources {
     pub fn apply(&mut self, delivery: Delivery) {
-        let Delivery { source: key, first, more, at, file, alias, partition } = delivery;
+        let Delivery { source: key, first, more, at, file, alias, partition, is_last } = delivery;
+        if is_last {
+            self.0.remove(&key);
+            return;
+        }
         if let Some(alias) = alias {
             let same_as = Some(key.clone());
             self.0.insert(alias, SourceState { same_as, heard_at: at, ..SourceState::default() });
@@ -76,8 +86,23 @@ impl Sources {
         }
     }
 
-    pub fn mark_gone(&mut self, (state, id): (u32, u64), now: Instant) {
-        let mut key = Some(file_key(state, id));
+    /// For records of several lines: how far the table has the parcel's file, from its offset on. A
+    /// record that was sent before it had ended must be cut there again.
+    pub fn received_to(&self, parcel: &Parcel) -> Option<i64> {
+        let Parcel::Events(Request {
+            identity: Identity::File { generation, offset, .. },
+            record_start: Some(_),
+            ..
+        }) = parcel
+        else {
+            return None;
+        };
+        let source = self.0.get(&Draft::over(self).source_of(generation).0)?;
+        Some(source.received.iter().find(|it| it.contains(*offset))?.end)
+    }
+
+    pub fn mark_gone(&mut self, generation: &str, now: Instant) {
+        let mut key = Some(file_key(generation));
         while let Some(source) = key.and_then(|key| self.0.get_mut(&key)).filter(|it| !it.is_gone) {
             (source.is_gone, source.heard_at) = (true, now);
             key = source.same_as.clone();
@@ -133,9 +158,13 @@ impl<'a> Draft<'a> {
             file: None,
             alias: None,
             partition: None,
+            is_last: false,
         };
         match stream {
             Stream::Named(name) => to(name.clone()),
+            Stream::Parts(Key { hash: [low, high], body, .. }) => {
+                to(format!("\n\n\n{low:x}-{high:x}-{body:x}"))
+            }
             Stream::Numbered(name) => to(format!("\n\n{name}")),
             Stream::Partition(partition @ Partition { topic, topic_id, number, rewinds }) => {
                 Delivery {
@@ -146,13 +175,16 @@ impl<'a> Draft<'a> {
             Stream::File(generation) => {
                 let (source, alias) = self.source_of(generation);
                 let Generation { agent, file: path, state, lines, .. } = generation.clone();
-                let file = match self.get(&source).and_then(|it| it.file.clone()) {
-                    Some(known) if known.lines.len() >= lines.len() && alias.is_none() => None,
-                    Some(known) if known.lines.len() >= lines.len() => {
-                        Some(KnownFile { state, ..known })
-                    }
-                    Some(known) => Some(KnownFile { state, lines, ..known }),
+                // What has fewer lines than are known may yet prove to be another, and claims nothing.
+                let file = match self.get(&source).and_then(|it| it.file.as_ref()) {
                     None => Some(KnownFile { agent, path, state, lines }),
+                    Some(known)
+                        if lines.len() > known.lines.len()
+                            || lines == known.lines && state != known.state =>
+                    {
+                        Some(KnownFile { state, lines, ..known.clone() })
+                    }
+                    Some(_) => None,
                 };
                 Delivery { file, alias, ..to(source) }
             }
@@ -166,7 +198,8 @@ impl<'a> Draft<'a> {
         let agreement = |source: &SourceState| {
             Generation::agreement(&source.file.as_ref()?.lines, &generation.lines)
         };
-        let mut own = file_key(generation.state, generation.id);
+        let mut own =
+            file_key(&Generation::name(generation.lines[0], generation.state, generation.id));
         while let Some(source) = self.get(&own) {
             let key = source.same_as.as_ref().unwrap_or(&own);
             if self.get(key).and_then(agreement).is_some() {
@@ -175,8 +208,12 @@ impl<'a> Draft<'a> {
             // It was taken for another, which starts as it does.
             own.push('+');
         }
-        let unchanged = self.stored.0.iter().filter(|(key, _)| !self.changed.0.contains_key(*key));
-        let earlier = unchanged.chain(&self.changed.0).filter_map(|(key, source)| {
+        let first_line = own.split('-').next().unwrap_or_default();
+        let [stored, changed] = [self.stored, &self.changed].map(|it| {
+            it.0.range(first_line.to_owned()..).take_while(|(key, _)| key.starts_with(first_line))
+        });
+        let unchanged = stored.filter(|(key, _)| !self.changed.0.contains_key(*key));
+        let earlier = unchanged.chain(changed).filter_map(|(key, source)| {
             let (file, shared) = (source.file.as_ref()?, agreement(source)?);
             // One line is too little to go by, unless the name agrees, up to a rotation's ending.
             let is_namesake = generation.file.starts_with(&file.path);
@@ -185,7 +222,7 @@ impl<'a> Draft<'a> {
                 && !source.is_gone
                 && (shared > 1 || is_namesake))
                 .then_some((
-                    (shared, file.path == generation.file, is_namesake, source.heard_at),
+                    (shared, shared == file.lines.len(), is_namesake, source.heard_at),
                     key,
                 ))
         });

@@ -59,7 +59,7 @@ impl Kept<'_> {
             let (records, (is_message, header, written_at)) =
                 (Records::new(run.iter().map(|it| raw.value(*it).as_bytes())), manner(run[0]));
             let mut target = if is_message { &of_message } else { &target }.clone();
-            target.options.headerless |= is_message && header.is_none();
+            (is_message && header.is_none()).then(|| target.make_positional());
             match records.decode(&target, header, written_at) {
                 Ok(mut decoded) => {
                     let rows: Vec<usize> =

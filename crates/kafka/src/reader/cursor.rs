@@ -5,7 +5,6 @@ use std::ops::Range;
 use penstock_wire::{Message, MessageWriter, Messages, Partition};
 
 use super::Place;
-use crate::topic_id;
 
 pub(super) struct Cursor {
     pub partition: Partition,
@@ -49,7 +48,7 @@ impl Cursor {
         self.goal = if sets_goal { offsets.end } else { self.goal.min(offsets.end) };
         if next > offsets.end {
             // Where topics have no ids, this is how a new one of the same name shows.
-            let restart = if self.partition.topic_id == topic_id::UNKNOWN {
+            let restart = if self.partition.topic_id == Partition::UNKNOWN_TOPIC_ID {
                 offsets.start
             } else {
                 offsets.end

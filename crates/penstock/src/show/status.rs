@@ -24,6 +24,9 @@ pub fn status(status: &Status, zone: Zone) -> String {
         };
         let through = match relation.complete_through {
             Some(time) => Some(zone.format(time.0)),
+            None if relation.topic.is_some() => {
+                relation.is_current.then(|| "what it has read of its topic".into())
+            }
             None => (relation.is_current && relation.kind != Kind::View)
                 .then(|| "all of its input".into()),
         };

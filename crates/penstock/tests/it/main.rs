@@ -13,4 +13,6 @@ mod power_loss;
 mod project;
 mod random_views;
 mod slt;
+mod sources;
 mod stored_formats;
+mod tailer;

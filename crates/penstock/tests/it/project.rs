@@ -10,7 +10,8 @@ use anyhow::{Result, bail};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{DateTime, Utc};
 use penstock_engine::{
-    Access, Caller, Engine, Host, Identity, Receipt, Refusal, Request, RunReport, Statement,
+    Access, Caller, Engine, Host, Identity, Outcomes, Parcel, Receipt, Refusal, Request, RunReport,
+    Statement,
 };
 use penstock_timeline::{Instant, ManualClock};
 
@@ -115,8 +116,13 @@ pub fn send(
     )
 }
 
+pub fn send_parcels(engine: &Engine, table: &str, parcels: Vec<Parcel>) -> Outcomes {
+    futures::executor::block_on(engine.ingest_parcels(table, parcels)).unwrap()
+}
+
 /// What a server's threads do, once each.
 pub fn tick(engine: &Engine) -> Result<RunReport> {
+    engine.review_senders()?;
     engine.flush_due()?;
     let report = engine.refresh_due()?;
     engine.backfill_due()?;

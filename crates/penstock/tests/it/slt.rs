@@ -13,6 +13,7 @@
 //! | `PLAN`, `STATUS` | Gives each view's costs and what would expire, or each relation's state |
 //! | `SERVE`, `KILL` | Opens the project as a server does, for all that follows; drops it unflushed |
 //! | `SEND table [key \| source position]`, then lines | Gives accepted, rejected and duplicate |
+//! | `HEARTBEAT table sender time [catching-up\|ended]`, `SENDERS` | Says how current a sender is; gives the first table's senders |
 //! | `TICK` | Does a server's background work once; gives what `RUN` gives |
 //! | `BACKFILL view from to [--ignore-audits\|--dry-run]` | Backfills and runs; `*` is no bound. A dry run gives its steps |
 //! | `ROLLBACK view [--undo]`, `DROP name` | Rolls back, or drops what is no longer defined, and runs |
@@ -22,6 +23,7 @@
 //! | `JUMP time`, `TRUST` | Sets the clock with no time passing; runs with `--trust-clock` |
 
 mod changes;
+mod senders;
 
 use std::fs;
 use std::path::Path;
@@ -76,6 +78,10 @@ impl Script {
             ["SERVE"] => self.1 = Some(project.open(Access::Serve)?.into()),
             ["KILL"] => self.1 = None,
             ["SEND", table, ref identity @ ..] => return self.send(table, identity, body),
+            ["HEARTBEAT", table, sender, through, ref flags @ ..] => {
+                senders::heartbeat(&*self.engine(Access::Serve)?, table, sender, through, flags)
+            }
+            ["SENDERS"] => return senders::report(&*self.engine(Access::Serve)?),
             ["TICK"] => return restated(tick(&*self.engine(Access::Serve)?)?),
             [command @ ("RUN" | "TRUST")] => {
                 let engine = self.engine(Access::Write)?;

@@ -153,8 +153,10 @@ impl Lane {
         heartbeats.into_iter().for_each(|heartbeat| lock(&self.shared.queue).hold(heartbeat));
     }
 
-    pub fn is_ordered(&self) -> bool {
-        lock(&self.shared.queue).is_ordered != Some(false)
+    /// Whether the table is keyed, and whether it is CSV, as far as upstream has said.
+    pub fn table_traits(&self) -> (bool, bool) {
+        let queue = lock(&self.shared.queue);
+        (queue.is_ordered != Some(false), queue.is_csv)
     }
 
     pub fn stop(&self) {
@@ -228,12 +230,9 @@ impl Shared {
         let (packed, mut backoff) = (Bytes::from(bundles.concat()), Backoff::default());
         let attempt = || {
             let receipt = self.route.deliver(&self.table, Load::Packed(packed.clone()))?;
-            Ok((
-                self.set_aside(&packed, &receipt.refused).map_err(Undelivered::because)?,
-                receipt.is_ordered,
-            ))
+            Ok((self.set_aside(&packed, &receipt.refused).map_err(Undelivered::because)?, receipt))
         };
-        let (refused, is_ordered) = loop {
+        let (refused, receipt) = loop {
             match attempt() {
                 Ok(outcome) => break outcome,
                 Err(Undelivered { error, retry_after, .. }) => {
@@ -247,7 +246,7 @@ impl Shared {
         self.spool_bytes.dec_by(packed.len() as i64);
         let failure = self.change(|queue| {
             queue.finish(shipment);
-            queue.is_ordered = Some(is_ordered);
+            (queue.is_ordered, queue.is_csv) = (Some(receipt.is_ordered), receipt.is_csv);
             queue.failure.take()
         });
         failure.inspect(|_| tracing::info!(table = self.table, "delivery works again"));

@@ -26,6 +26,7 @@ pub(super) struct Queue {
     shipments: u64,
     /// `None` until upstream has said.
     pub is_ordered: Option<bool>,
+    pub is_csv: bool,
     /// Why the last attempt failed.
     pub failure: Option<String>,
     pub has_advanced: bool,
