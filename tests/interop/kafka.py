@@ -199,6 +199,7 @@ class Topic:
     def consume(self):
         settings = {"group_id": "test", "enable_auto_commit": False, "enable_partition_eof": True}
         with closing(self.cluster.client(Consumer, fetch_wait_max_ms=10, **settings)) as consumer:
+            consumer.list_topics(self.name, DEADLINE)
             consumer.assign(self._partitions(confluent_kafka.OFFSET_BEGINNING))
             messages, ended = [], set()
             while len(ended) < self.partitions:
@@ -214,6 +215,10 @@ class Topic:
         """The group's offset in each partition, or 0."""
         with closing(self.cluster.client(Consumer, group_id=group or self.name)) as consumer:
             return [max(it.offset, 0) for it in consumer.committed(self._partitions(), DEADLINE)]
+
+    def end(self, partition=0):
+        with closing(self.cluster.client(Consumer, group_id="test")) as consumer:
+            return consumer.get_watermark_offsets(TopicPartition(self.name, partition), DEADLINE)[1]
 
     def _partitions(self, *offset):
         return [TopicPartition(self.name, it, *offset) for it in range(self.partitions)]

@@ -461,7 +461,6 @@ def test_each_bad_message_is_rejected_with_its_bytes(project, topic, registry):
         good[:5]: "cut off",
         good[:-1]: "cut off",
         good + b"\n": "left over",
-        good[:-1] + b"\xff": "not UTF-8",
     }
     topic.produce(it for value in bad for it in (value, good, None))
     define(project, topic, registry)
@@ -471,6 +470,17 @@ def test_each_bad_message_is_rejected_with_its_bytes(project, topic, registry):
     assert [exact or raw.encode() for raw, exact, _ in found] == list(bad)
     for (*_, reason), expected in zip(found, bad.values(), strict=True):
         assert expected in reason
+
+
+def test_a_string_that_is_not_utf8_rejects_its_message(project, topic, registry):
+    good = framed(registry.register(NUMBERED), NUMBERED, {"n": 1, "note": "note"})
+    topic.produce([good[:-1] + b"\xff", good])
+    define(project, topic, registry, "n BIGINT, note TEXT")
+    project.penstock("run")
+    assert rows(project, "SELECT note FROM events") == [("note",)]
+    ((exact, reason),) = rows(project, "SELECT _raw_bytes, reason FROM events_rejected")
+    assert b"not\xff" in exact
+    assert "UTF-8" in reason
 
 
 def test_replay_does_not_blame_json_for_an_unknown_schema(project, topic, registry):

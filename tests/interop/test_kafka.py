@@ -444,6 +444,8 @@ def test_only_committed_transactions_are_read(project, topic, serve):
             producer.produce(topic.name, event(n))
         producer.flush(DEADLINE)
         end(DEADLINE)
+    # A broker writes the last marker after it has answered.
+    eventually(lambda: topic.end() == 10)
     if not REAL_BROKERS:
         topic.cluster.put_behind_gateway(aborted={3, 4, 8})
     # The mock's markers have no checksum.
