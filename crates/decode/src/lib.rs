@@ -39,7 +39,7 @@ pub use infer::{infer, infer_time};
 pub use layout::Layout;
 pub use records::Records;
 pub use source::{Piece, Source};
-pub use split::split;
+pub use split::{looks_like_csv, split};
 pub use text::{Compression, open_text};
 pub use value::time::TimeParser;
 

@@ -30,9 +30,7 @@ pub fn split(
             Framing::documents(rest).collect()
         }
         (Some(Format::Csv), _) => {
-            let options = InputOptions { headerless: true, ..InputOptions::default() };
-            let target = Target { members: Vec::new(), time: None, options, zone: Zone::UTC };
-            let dialect = CsvLayout::detect(head, &target)?.dialect;
+            let dialect = CsvLayout::detect(head, &no_table(true))?.dialect;
             let (mut at, mut cells) = (0, Vec::new());
             std::iter::from_fn(|| {
                 (at < rest.len()).then(|| dialect.record(rest, &mut at, &mut cells).0)
@@ -44,6 +42,19 @@ pub fn split(
     let filled =
         spans.into_iter().filter(|it: &Span| !rest[it.bytes()].trim_ascii_start().is_empty());
     Ok(filled.map(|it| skipped + it.start..skipped + it.end).collect())
+}
+
+/// Whether it starts like a table with a header.
+pub fn looks_like_csv(text: &[u8]) -> bool {
+    let head = &text[..text.len().min(HEAD_BYTES as usize)];
+    self_describing(head).is_none()
+        && CsvLayout::detect(head, &no_table(false))
+            .is_ok_and(|it| it.body_offset > 0 && it.is_regular(head))
+}
+
+fn no_table(headerless: bool) -> Target {
+    let options = InputOptions { headerless, ..InputOptions::default() };
+    Target { members: Vec::new(), time: None, options, zone: Zone::UTC }
 }
 
 fn lines(text: &[u8]) -> impl Iterator<Item = Span> {

@@ -16,7 +16,6 @@ use crate::troubles::Job;
 
 /// `run` gives a topic up after this long without progress.
 const PATIENCE: Duration = Duration::from_secs(30);
-const MIRROR_EVERY: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(20);
 
 /// What a topic is called among its table's senders.
@@ -92,9 +91,10 @@ impl Engine {
     }
 
     /// The group gets only what is in the lake, as the log can be lost with its machine.
-    fn mirror(&self, at: usize, reader: &mut Reader, waits: bool) -> Result<()> {
+    fn mirror(&self, at: usize, reader: &mut Reader, is_last: bool) -> Result<()> {
         let stored = self.writer()?.tables[at].intake.stored().appended;
-        reader.commit(&places(stored.ledger.sources.values().flat_map(|it| &it.partition)), waits)
+        reader.commit(places(stored.ledger.sources.values().flat_map(|it| &it.partition)), is_last);
+        Ok(())
     }
 
     /// Reads what the table's topic held at `since`, or waits until the server has.
@@ -165,7 +165,7 @@ impl Engine {
             return Ok(());
         }
         let follow = || {
-            let (mut reader, mut mirrored_at) = (self.open_topic(at, topic)?, Instant::now());
+            let mut reader = self.open_topic(at, topic)?;
             while !self.winding_down.is_cancelled() {
                 self.read_messages(at, &mut reader, &mut Receipt::default())?;
                 self.hear(at, &reader.heartbeat(sender_name(topic)))?;
@@ -173,14 +173,13 @@ impl Engine {
                     tracing::warn!(table = %table.name, topic = topic.name, "{notice}");
                 }
                 writer.troubles.note(&table.name, Job::Follow, reader.trouble.clone());
-                if mirrored_at.elapsed() >= MIRROR_EVERY && reader.trouble.is_none() {
+                if reader.trouble.is_none() {
                     writer.custody.metrics.set_topic_lag(&table.name, reader.lag());
                     self.mirror(at, &mut reader, false)?;
-                    mirrored_at = Instant::now();
                 }
             }
             match reader.trouble {
-                None => self.flush(at).and_then(|()| self.mirror(at, &mut reader, false)),
+                None => self.flush(at).and_then(|()| self.mirror(at, &mut reader, true)),
                 Some(_) => Ok(()),
             }
         };

@@ -7,8 +7,8 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use penstock_project::{KafkaConnection, Sasl};
 use penstock_wire::expand_variables;
 use rdkafka::consumer::ConsumerContext;
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::{ClientConfig, ClientContext, TopicPartitionList};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext};
 
 pub(crate) fn expanded(setting: &Option<String>) -> Result<Option<String>> {
     setting.as_deref().map(expand_variables).transpose().map_err(Error::msg)
@@ -100,19 +100,11 @@ pub(crate) fn refusal(error: KafkaError) -> Error {
 
 /// Keeps a client's last complaint, which says more than the error code that follows from it.
 #[derive(Default)]
-pub(crate) struct Complaints {
-    last: Mutex<Option<String>>,
-    last_commit: Mutex<Option<KafkaError>>,
-}
+pub(crate) struct Complaints(Mutex<Option<String>>);
 
 impl Complaints {
     pub fn take(&self) -> Option<String> {
-        lock(&self.last).take()
-    }
-
-    /// Why the last commit that has been answered was refused.
-    pub fn commit_failure(&self) -> Option<KafkaError> {
-        lock(&self.last_commit).clone()
+        lock(&self.0).take()
     }
 }
 
@@ -120,16 +112,12 @@ impl ClientContext for Complaints {
     fn error(&self, error: KafkaError, reason: &str) {
         use RDKafkaErrorCode::{AllBrokersDown, PartitionEOF};
         if !matches!(error.rdkafka_error_code(), Some(AllBrokersDown | PartitionEOF)) {
-            *lock(&self.last) = Some(reason.into());
+            *lock(&self.0) = Some(reason.into());
         }
     }
 }
 
-impl ConsumerContext for Complaints {
-    fn commit_callback(&self, outcome: KafkaResult<()>, _: &TopicPartitionList) {
-        *lock(&self.last_commit) = outcome.err();
-    }
-}
+impl ConsumerContext for Complaints {}
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,6 +1,7 @@
 //! Reads every partition of a topic from the places that its caller has stored. It joins no group.
 
 mod cursor;
+mod group;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,16 +11,17 @@ use anyhow::{Result, anyhow, ensure};
 use penstock_project::KafkaConnection;
 use penstock_timeline::Zone;
 use penstock_wire::{Heartbeat, Message, Messages, Partition};
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
 
 use crate::client::{Complaints, config, refusal};
 use crate::registry::Registry;
-use crate::survey::{Survey, Surveyor, TIMEOUT};
+use crate::survey::{Survey, Surveyor};
 use crate::{PLACE_HEADER, SENDER_HEADER};
 use cursor::Cursor;
+use group::Group;
 
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 const BATCH_BYTES: usize = 4 << 20;
@@ -101,7 +103,7 @@ pub struct Reader {
     goal_at: Option<i64>,
     through: Option<i64>,
     has_advanced: bool,
-    is_commit_refused: bool,
+    group: Group,
     /// What was found to be lost or changed. The caller takes them.
     pub notices: Vec<String>,
     /// Why some of the topic may be unread. Reading goes on.
@@ -126,37 +128,18 @@ impl Reader {
             goal_at: None,
             through: None,
             has_advanced: false,
-            is_commit_refused: false,
+            group: Group::default(),
             notices: Vec::new(),
             trouble: None,
         };
-        let stored = stored.map_or_else(|| reader.committed(&survey), Ok)?;
+        let stored =
+            stored.map_or_else(|| group::committed(&reader.consumer, topic, &survey), Ok)?;
         reader.resume(stored, subscription.start, &survey)?;
         reader.follow(survey, now).map(|()| reader)
     }
 
     fn partition(&self, number: i32, rewinds: u32) -> Partition {
         Partition { topic: self.topic.clone(), topic_id: self.topic_id.clone(), number, rewinds }
-    }
-
-    fn committed(&self, survey: &Survey) -> Result<Vec<Place>> {
-        let mut asked = TopicPartitionList::new();
-        for number in survey.offsets.keys().chain(&survey.leaderless) {
-            asked.add_partition(&self.topic, *number);
-        }
-        let answers = self.consumer.committed_offsets(asked, 2 * TIMEOUT)?;
-        let mut places = Vec::new();
-        for answer in answers.elements() {
-            answer.error()?;
-            if let Offset::Offset(next) = answer.offset() {
-                let mut partition = self.partition(answer.partition(), 0);
-                if let Ok((topic_id, rewinds)) = serde_json::from_str(answer.metadata()) {
-                    (partition.topic_id, partition.rewinds) = (topic_id, rewinds);
-                }
-                places.push((partition, next));
-            }
-        }
-        Ok(places)
     }
 
     fn resume(&mut self, mut stored: Vec<Place>, start: Start, survey: &Survey) -> Result<()> {
@@ -331,28 +314,12 @@ impl Reader {
         self.cursors.values().map(|it| (it.partition.clone(), it.next)).collect()
     }
 
-    /// Commits those of `places` that are of this topic to the consumer group. A refusal is a notice.
-    pub fn commit(&mut self, places: &[Place], waits: bool) -> Result<()> {
-        let mut list = TopicPartitionList::new();
-        let is_own =
-            |(it, _): &&Place| self.cursors.get(&it.number).is_some_and(|own| own.partition == *it);
-        for (partition, next) in places.iter().filter(is_own) {
-            let mut entry = list.add_partition(&self.topic, partition.number);
-            entry.set_offset(Offset::Offset(*next))?;
-            entry.set_metadata(
-                serde_json::json!([partition.topic_id, partition.rewinds]).to_string(),
-            );
-        }
-        let mode = if waits { CommitMode::Sync } else { CommitMode::Async };
-        let sent = (list.count() > 0).then(|| self.consumer.commit(&list, mode));
-        let failure = sent.and_then(Result::err).or(self.consumer.context().commit_failure());
-        let was_refused = std::mem::replace(&mut self.is_commit_refused, failure.is_some());
-        self.notices.extend(
-            failure
-                .filter(|_| !was_refused)
-                .map(|why| format!("cannot commit the offsets to the consumer group: {why}")),
-        );
-        Ok(())
+    /// Commits those of `places` that are of this topic to the consumer group, if that is due or
+    /// they are the `last`. A refusal is a notice.
+    pub fn commit(&mut self, mut places: Vec<Place>, is_last: bool) {
+        places
+            .retain(|(it, _)| self.cursors.get(&it.number).is_some_and(|own| own.partition == *it));
+        self.notices.extend(self.group.commit(&self.consumer, places, is_last));
     }
 }
 

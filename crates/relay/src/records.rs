@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use penstock_decode::{Content, Error, split};
+use penstock_decode::{Content, Error, looks_like_csv, split};
 use penstock_kafka::Outgoing;
 use penstock_project::Format;
 use penstock_wire::{
@@ -54,7 +54,12 @@ impl<'a> Body<'a> {
 
     /// CSV is taken to have a header.
     pub fn count(&self) -> u64 {
-        let has_header = self.request.format == Some(MediaType::Csv) && self.repeated == 0;
+        let is_csv = || {
+            self.request
+                .format
+                .map_or_else(|| looks_like_csv(&self.content.text), |it| it == MediaType::Csv)
+        };
+        let has_header = self.repeated == 0 && is_csv();
         self.records.len().saturating_sub(has_header.into()) as u64
     }
 

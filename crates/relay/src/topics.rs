@@ -108,8 +108,7 @@ impl Carrier {
             self.backoff = Backoff::default();
             if reported_at.is_none_or(|it| it.elapsed() >= REPORT_EVERY) && reader.trouble.is_none()
             {
-                // The first commit fixes where a start from the latest offset was.
-                reader.commit(&reader.places(), reported_at.is_none())?;
+                reader.commit(reader.places(), false);
                 let heartbeat = reader
                     .heartbeat(format!("topic {} at {}", self.subscription.topic, self.relay.name));
                 let _ = self

@@ -29,12 +29,27 @@ fn open(found: &Found) -> io::Result<Option<Content>> {
 
 impl Generation {
     fn is_adrift(&self) -> bool {
-        (self.lost_at.is_some() || self.is_unlisted) && self.mark.length > 0
+        self.lost_at.is_some() || self.is_unlisted
+    }
+
+    /// What another file must start with to be it. If nothing was sent yet, its open file tells.
+    fn likeness(&mut self) -> Option<Mark> {
+        let mark = match self.content.as_mut().filter(|_| self.mark.length == 0) {
+            Some(content) => content.length().and_then(|length| Mark::of(content, length)).ok()?,
+            None => self.mark,
+        };
+        (mark.length > 0).then_some(mark)
     }
 
     fn place(&mut self, found: &Found, is_first_scan: bool) -> bool {
         let is_same = self.stamp == found.stamp && self.lost_at.is_none();
-        let has_changed = !is_same || self.path != found.path;
+        // The file that it is a rotation of may have been missing when it was first seen.
+        let origin = found
+            .base
+            .as_ref()
+            .filter(|it| self.origin.len() > it.len() && self.origin.starts_with(*it));
+        let has_changed = !is_same || self.path != found.path || origin.is_some();
+        origin.inspect(|it| self.origin.clone_from(it));
         if !is_same || (has_changed || is_first_scan) && !self.is_done {
             self.wake();
         }
@@ -192,11 +207,12 @@ impl Tailer {
         now: i64,
     ) -> io::Result<Option<usize>> {
         let head = content.bytes(0, Mark::END_BYTES)?;
-        let may_be = |(_, it): &(usize, &Generation)| {
-            it.is_adrift() && it.mark.starts(&head) && it.may_be_in(found, now)
+        let candidates =
+            self.state.generations.iter_mut().enumerate().filter(|(_, it)| it.is_adrift());
+        let mark = |(at, it): (usize, &mut Generation)| {
+            Some((at, it.likeness().filter(|mark| mark.starts(&head) && it.may_be_in(found, now))?))
         };
-        let candidates = self.state.generations.iter().enumerate().filter(may_be);
-        let mut marks: Vec<_> = candidates.map(|(at, it)| (at, it.mark)).collect();
+        let mut marks: Vec<_> = candidates.filter_map(mark).collect();
         marks.sort_by_key(|(_, mark)| mark.length);
         for (at, mark) in marks.into_iter().rev() {
             if mark.fits(content)? {
@@ -236,13 +252,14 @@ impl Tailer {
         let generations = &mut self.state.generations;
         for (at, longer) in generations.iter_mut().enumerate().rev() {
             if longer.was_overwritten
+                && longer.lost_at >= Some(now - TRUNCATION_AWAITED)
                 && length < longer.mark.length
                 && found.may_be_rotation_of(&longer.origin)
             {
                 let start = content.bytes(0, 1 << 20)?;
                 let lines = line_hashes(&start[..whole_lines(&start)]).take(longer.lines.len());
                 if penstock_wire::Generation::agreement(&longer.lines, &lines.collect::<Vec<_>>())
-                    > Some(0)
+                    > Some(usize::from(!start.ends_with(b"\n")))
                 {
                     longer.mark = Mark::of(content, length)?;
                     return Ok(Some(at));

@@ -48,7 +48,8 @@ struct World {
     tailer: Option<Tailer>,
     /// Bundles that a relay has spooled, and delivers again some time.
     echoes: VecDeque<Vec<u8>>,
-    has_lost_state: bool,
+    /// A file that holds only the line that all start with can then not be told from a copy.
+    are_banners_ambiguous: bool,
     written: BTreeMap<String, usize>,
     steps: Vec<String>,
 }
@@ -66,7 +67,7 @@ impl World {
             open_limit: if random.random() { 100 } else { 0 },
             tailer: None,
             echoes: VecDeque::new(),
-            has_lost_state: false,
+            are_banners_ambiguous: false,
             written: BTreeMap::new(),
             steps: Vec::new(),
             project,
@@ -146,6 +147,7 @@ impl World {
         let (step, pending) = match self.logs[at].pending.take() {
             Some(Pending::Truncate) => {
                 self.append(&first, &self.read(log)[self.read(&first).len()..]);
+                self.are_banners_ambiguous |= self.read(log).trim_ascii_end() == BANNER.as_bytes();
                 fs::write(folder.join(log), "").unwrap();
                 self.append(log, "");
                 ("truncate", None)
@@ -192,8 +194,10 @@ impl World {
 
     /// The program starts its file again, and what that held is gone.
     fn overwrite(&mut self, at: usize) {
-        if self.logs[at].pending.is_none() {
+        let is_reopening = self.logs.iter().any(|it| matches!(it.pending, Some(Pending::Reopen)));
+        if self.logs[at].pending.is_none() && !is_reopening {
             self.finish_line(at, true);
+            self.now += MINUTE;
             self.drain();
             self.tailer().save().unwrap();
             fs::write(self.project.path("logs").join(LOGS[at]), "").unwrap();
@@ -250,7 +254,7 @@ impl World {
             91..94 => (self.tailer().save().unwrap(), "save").1,
             94..98 => (self.echoes.pop_front().map(|it| self.deliver(&it)), "echo").1,
             _ if self.names_rotations => {
-                (self.tailer, self.has_lost_state) = (None, true);
+                (self.tailer, self.are_banners_ambiguous) = (None, true);
                 let _ = fs::remove_dir_all(self.project.path("state"));
                 "lose the state"
             }
@@ -265,11 +269,12 @@ fn every_line_is_stored_once_over_seeds() {
     for seed in seeds() {
         let mut world = World::new(seed);
         (0..120).for_each(|_| world.step());
-        for at in 0..LOGS.len() {
+        for (at, log) in LOGS.iter().enumerate() {
             while world.logs[at].pending.is_some() {
                 world.rotate(at);
             }
             world.finish_line(at, true);
+            world.append(log, "");
         }
         world.now += MINUTE;
         world.drain();
@@ -287,8 +292,8 @@ fn every_line_is_stored_once_over_seeds() {
             };
             *missing.entry(name).or_default() -= 1;
         }
-        // Without the state, files that hold only the same first line cannot be told apart.
-        missing.retain(|line, count| *count != 0 && !(world.has_lost_state && line == BANNER));
+        missing
+            .retain(|line, count| *count != 0 && !(world.are_banners_ambiguous && line == BANNER));
         assert!(
             missing.is_empty(),
             "seed {seed} lacks {missing:?} after\n{}",
