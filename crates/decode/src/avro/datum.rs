@@ -66,6 +66,7 @@ impl AvroSchema {
 }
 
 impl<'a> Writer<'a> {
+    #[inline(always)]
     fn long(&mut self) -> Outcome<i64> {
         long(|| self.rest.split_off_first().copied())
     }
@@ -97,6 +98,15 @@ impl<'a> Writer<'a> {
     /// What is not UTF-8 stays as it is, so that its record alone is rejected.
     fn text(&mut self) -> Outcome {
         let bytes = self.bytes(None)?;
+        // Without an early exit, this test takes many bytes at a time.
+        if bytes.iter().fold(true, |is_plain, it| {
+            is_plain & (b' '..=b'~').contains(it) & (*it != b'"') & (*it != b'\\')
+        }) {
+            self.out.push(b'"');
+            self.out.extend_from_slice(bytes);
+            self.out.push(b'"');
+            return Ok(());
+        }
         match str::from_utf8(bytes) {
             Ok(text) => self.json(text),
             Err(_) => {
@@ -123,7 +133,7 @@ impl<'a> Writer<'a> {
             return Err("as JSON it is longer than the limit of 64 MiB");
         }
         match kind {
-            Kind::Null => self.json(()),
+            Kind::Null => self.out.extend_from_slice(b"null"),
             Kind::Boolean => match self.array()? {
                 [byte @ (0 | 1)] => self.json(byte == 1),
                 _ => return Err("a boolean is neither 0 nor 1"),
@@ -154,7 +164,13 @@ impl<'a> Writer<'a> {
                 self.out.push(b'{');
                 for field in &self.schema.records[*at] {
                     self.out.extend_from_slice(&field.key);
-                    self.value(&field.kind, deeper()?)?;
+                    // Most fields may be null, and choosing here saves a call for each.
+                    let kind = if let Kind::Union(kinds) = &field.kind {
+                        self.choice(kinds)?
+                    } else {
+                        &field.kind
+                    };
+                    self.value(kind, deeper()?)?;
                     self.out.push(b',');
                 }
                 self.close(b'}');
