@@ -1,6 +1,6 @@
 //! The state folder: one file with the agent's name, and one for each table.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -73,12 +73,7 @@ impl StateFolder {
     }
 
     pub(crate) fn write(&self, name: &str, state: &impl Serialize) -> Result<()> {
-        let [draft, path] =
-            ["draft", "json"].map(|ending| self.path.join(format!("{name}.{ending}")));
-        let mut file = fs_err::File::create(&draft)?;
-        file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, state })?)?;
-        file.sync_data()?;
-        fs_err::rename(draft, path)?;
-        Ok(fs_err::File::open(&self.path)?.sync_all()?)
+        let content = serde_json::to_vec(&Versioned { format: FORMAT, state })?;
+        Ok(penstock_wire::write_durably(&self.path.join(format!("{name}.json")), &content)?)
     }
 }

@@ -1,6 +1,7 @@
 //! Follows the files of one table, and makes parcels of what is new in them.
 
 mod generation;
+mod recognise;
 mod scan;
 
 use std::collections::{BTreeSet, HashMap};

@@ -3,11 +3,13 @@
 mod client;
 mod reader;
 mod registry;
+mod subscription;
 mod survey;
 mod topic_id;
 mod writer;
 
-pub use reader::{Place, Reader, Start, Subscription};
+pub use reader::{Place, Reader};
+pub use subscription::{Start, Subscription};
 pub use writer::{Outgoing, Writer};
 
 /// The headers in which a relay passes on a request's identity, and a record's place in it.

@@ -4,22 +4,19 @@ mod cursor;
 mod group;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use penstock_project::KafkaConnection;
-use penstock_timeline::Zone;
 use penstock_wire::{Heartbeat, Message, Messages, Partition};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers};
-use rdkafka::{ClientConfig, Message as _, Offset, TopicPartitionList};
+use rdkafka::{Message as _, Offset, TopicPartitionList};
 
-use crate::client::{Complaints, config, refusal};
+use crate::client::{Complaints, refusal};
 use crate::registry::Registry;
 use crate::survey::{Survey, Surveyor};
-use crate::{PLACE_HEADER, SENDER_HEADER};
+use crate::{PLACE_HEADER, SENDER_HEADER, Start, Subscription};
 use cursor::Cursor;
 use group::Group;
 
@@ -28,65 +25,6 @@ const BATCH_BYTES: usize = 4 << 20;
 const BATCH_TIME: Duration = Duration::from_millis(100);
 /// A batch ends once no message has come for this long.
 const LULL: Duration = Duration::from_millis(5);
-
-const DEFAULTS: [(&str, &str); 3] =
-    [("check.crcs", "true"), ("fetch.queue.backoff.ms", "10"), ("session.timeout.ms", "6000")];
-const FIXED: [(&str, &str); 6] = [
-    ("isolation.level", "read_committed"),
-    ("auto.offset.reset", "error"),
-    ("enable.auto.commit", "false"),
-    ("enable.auto.offset.store", "false"),
-    ("enable.partition.eof", "true"),
-    ("allow.auto.create.topics", "false"),
-];
-
-/// Where a topic that has never been read starts.
-#[derive(Clone, Copy)]
-pub enum Start {
-    Earliest,
-    Latest,
-    /// In microseconds.
-    Time(i64),
-}
-
-impl Start {
-    pub fn parse(text: Option<&str>, zone: Zone) -> Result<Self, String> {
-        match text {
-            None | Some("earliest") => Ok(Start::Earliest),
-            Some("latest") => Ok(Start::Latest),
-            Some(time) => penstock_decode::parse_time(time, zone)
-                .map(Start::Time)
-                .map_err(|why| format!("`start_from` is earliest, latest or a time, and {why}")),
-        }
-    }
-}
-
-pub struct Subscription {
-    pub connection: KafkaConnection,
-    /// The folder that the connection's paths are relative to.
-    pub root: PathBuf,
-    pub topic: String,
-    pub group: String,
-    pub start: Start,
-    pub is_avro: bool,
-}
-
-impl Subscription {
-    fn config(&self) -> Result<ClientConfig> {
-        config(
-            &self.connection,
-            &self.root,
-            &[&DEFAULTS[..], &[("group.id", &self.group)]].concat(),
-            &FIXED,
-        )
-    }
-
-    /// Finds what is wrong with the settings, without connecting.
-    pub fn check(&self) -> Result<()> {
-        self.is_avro.then(|| Registry::new(&self.connection, &self.root)).transpose()?;
-        self.config()?.create_native_config().map(drop).map_err(refusal)
-    }
-}
 
 /// A partition, and the offset to read next.
 pub type Place = (Partition, i64);
@@ -251,7 +189,9 @@ impl Reader {
         let mut patience = if is_nearly_there { Duration::ZERO } else { BATCH_TIME };
         self.registry.iter_mut().for_each(Registry::forget_failures);
         for count in 1u32.. {
-            let Some(event) = self.consumer.poll(patience) else { break };
+            // A poll that may wait reads the clock several times.
+            let event = self.consumer.poll(Duration::ZERO).or_else(|| self.consumer.poll(patience));
+            let Some(event) = event else { break };
             patience = LULL;
             match event {
                 Ok(message) => {

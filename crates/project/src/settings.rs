@@ -4,13 +4,10 @@ use std::sync::Arc;
 
 use penstock_timeline::{DAY, HOUR, MINUTE, Period, SECOND, Zone};
 use penstock_wire::expand_variables;
-use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue, ValueDeserializer};
+use toml::de::{DeTable, DeValue};
 
-use crate::{
-    Connection, Diagnostic, Format, KafkaConnection, SETTINGS_FILE, SourceFile, Table, Topic,
-};
+use crate::{Connection, Diagnostic, SourceFile, connection};
 
 /// `penstock.toml`: what differs between deployments.
 #[derive(Clone, Debug)]
@@ -129,13 +126,8 @@ impl Settings {
     ) -> Result<Self, Diagnostic> {
         let mut document =
             DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?.into_inner();
-        let mut sections = document.remove("env");
-        let mut connections = take_connections(&mut document);
-        let sections_by_name = sections.as_mut().and_then(|it| as_table(it.get_mut()));
-        for (name, section) in sections_by_name.into_iter().flat_map(|it| it.iter_mut()) {
-            let own = as_table(section.get_mut()).map(take_connections).unwrap_or_default();
-            connections.extend(own.into_iter().filter(|_| environment == Some(name.get_ref())));
-        }
+        let connections = connection::take_all(&mut document, environment);
+        let sections = document.remove("env");
         let mut values = strings(file, &document)?;
         let mut environments = BTreeMap::new();
         for (name, section) in
@@ -149,8 +141,10 @@ impl Settings {
                     .suggest(name, environments.keys())
             })?);
         }
-        let mut settings =
-            Settings { connections: read_connections(file, connections)?, ..Settings::default() };
+        let mut settings = Settings {
+            connections: connection::read_all(file, connections)?,
+            ..Settings::default()
+        };
         for (key, value) in values {
             let locate = |error: Diagnostic| error.at(file, value.span());
             let expanded = expand_variables(value.get_ref()).map_err(Diagnostic::new);
@@ -164,32 +158,6 @@ impl Settings {
             }
         }
         Ok(settings)
-    }
-
-    /// The connection that a table reads its topic from.
-    pub fn kafka(&self, topic: &Topic) -> Result<&KafkaConnection, Diagnostic> {
-        match self.connections.get(&topic.source) {
-            Some(Connection::Kafka(connection)) => Ok(connection),
-            Some(_) => Err(topic
-                .site
-                .error(format!("the connection `{}` is not of type kafka", topic.source))),
-            None => Err(topic
-                .site
-                .error(format!("{SETTINGS_FILE} has no [connections.{}] section", topic.source))
-                .suggest(&topic.source, self.connections.keys())),
-        }
-    }
-
-    pub(crate) fn check_source(&self, table: &Table) -> Result<(), Diagnostic> {
-        let Some(topic) = &table.topic else { return Ok(()) };
-        match self.kafka(topic)?.schema_registry.is_none()
-            && table.input.format == Some(Format::Avro)
-        {
-            true => {
-                Err(topic.site.error("Avro messages need a `schema_registry` in this connection"))
-            }
-            false => Ok(()),
-        }
     }
 
     fn set(&mut self, key: &str, value: String) -> Result<(), Diagnostic> {
@@ -257,48 +225,6 @@ fn syntax_error(file: &Arc<SourceFile>, error: &toml::de::Error) -> Diagnostic {
         true => Diagnostic::new(format!("{}, line {}: {}", file.name, before + 1, error.message())),
         false => Diagnostic::new(error.message()).at(file, span),
     }
-}
-
-fn as_table<'a, 'i>(value: &'a mut DeValue<'i>) -> Option<&'a mut DeTable<'i>> {
-    match value {
-        DeValue::Table(table) => Some(table),
-        _ => None,
-    }
-}
-
-fn take_connections<'i>(section: &mut DeTable<'i>) -> Vec<Spanned<DeValue<'i>>> {
-    section.remove("connections").into_iter().collect()
-}
-
-/// An environment's keys override those of the connection of the same name.
-fn read_connections(
-    file: &Arc<SourceFile>,
-    sections: Vec<Spanned<DeValue>>,
-) -> Result<BTreeMap<String, Connection>, Diagnostic> {
-    let mut merged: BTreeMap<String, Spanned<toml::Table>> = BTreeMap::new();
-    for section in sections {
-        let span = section.span();
-        let named =
-            BTreeMap::<String, Spanned<toml::Table>>::deserialize(ValueDeserializer::from(section));
-        let named = named
-            .map_err(|_| Diagnostic::new("expected a [connections.NAME] section").at(file, span))?;
-        for (name, keys) in named {
-            let earlier =
-                merged.entry(name).or_insert(Spanned::new(keys.span(), toml::Table::new()));
-            earlier.get_mut().extend(keys.into_inner());
-        }
-    }
-    let read = |(name, keys): (String, Spanned<toml::Table>)| {
-        let span = keys.span();
-        match keys.into_inner().try_into() {
-            Ok(connection) => Ok((name, connection)),
-            Err::<_, toml::de::Error>(why) => {
-                Err(Diagnostic::new(format!("in the connection `{name}`: {}", why.message()))
-                    .at(file, span))
-            }
-        }
-    };
-    merged.into_iter().map(read).collect()
 }
 
 fn lake_path(text: &str) -> Result<PathBuf, Diagnostic> {

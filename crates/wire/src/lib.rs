@@ -3,6 +3,7 @@
 
 mod backoff;
 pub mod bundle;
+mod durable;
 mod messages;
 mod parcel;
 mod receipt;
@@ -10,6 +11,7 @@ mod settings;
 mod upstream;
 
 pub use backoff::Backoff;
+pub use durable::write_durably;
 pub use messages::{Forwarded, Message, MessageWriter, Messages, Partition};
 pub use parcel::{Generation, Heartbeat, Identity, MediaType, Parcel, Request};
 pub use receipt::{Receipt, Refused, Rejection};

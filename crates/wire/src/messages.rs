@@ -77,22 +77,30 @@ fn is_place(place: &Range<i64>) -> bool {
 }
 
 #[derive(Default)]
-pub struct MessageWriter(Vec<u8>);
+pub struct MessageWriter {
+    body: Vec<u8>,
+    /// The next body is likely to be as large.
+    last_bytes: usize,
+}
 
 impl MessageWriter {
     pub fn push(&mut self, message: &Message) {
         let (sender, place) = message.sender.clone().filter(|(_, place)| is_place(place)).unzip();
         let Range { start, end } = place.unwrap_or(-1..-1);
         let numbers = [message.offset, message.timestamp.unwrap_or(-1), start, end];
-        self.0.extend_from_slice(numbers.map(i64::to_le_bytes).as_flattened());
+        if self.body.is_empty() {
+            self.body.reserve(self.last_bytes + self.last_bytes / 8);
+        }
+        self.body.extend_from_slice(numbers.map(i64::to_le_bytes).as_flattened());
         for field in [message.key, Some(message.value), sender, message.fault.map(str::as_bytes)] {
-            self.0.extend(field.map_or(-1, |it| it.len() as i32).to_le_bytes());
-            self.0.extend_from_slice(field.unwrap_or_default());
+            self.body.extend(field.map_or(-1, |it| it.len() as i32).to_le_bytes());
+            self.body.extend_from_slice(field.unwrap_or_default());
         }
     }
 
     pub fn take(&mut self) -> Bytes {
-        std::mem::take(&mut self.0).into()
+        self.last_bytes = self.body.len();
+        std::mem::take(&mut self.body).into()
     }
 }
 

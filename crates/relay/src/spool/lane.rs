@@ -1,6 +1,5 @@
 //! One table's log in the spool, and the threads that deliver it.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::mpsc::{Sender, channel};
@@ -9,8 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use bytes::Bytes;
-use penstock_wal::{Disk, GroupCommit, LocalDisk, Log, Segments, Sequence};
-use penstock_wire::{Backoff, Heartbeat, Identity, Parcel, Refused, Undelivered, bundle, now};
+use penstock_wal::{GroupCommit, LocalDisk, Log, Segments, Sequence};
+use penstock_wire::{
+    Backoff, Heartbeat, Identity, Parcel, Refused, Undelivered, bundle, now, write_durably,
+};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 
@@ -55,16 +56,6 @@ struct Shared {
 fn read(folder: &Path, after: Sequence) -> Result<Vec<(Sequence, Vec<Entry>)>> {
     let records = Segments::read_next(&LocalDisk, folder, after)?.records(after)?.into_iter();
     records.map(|it| Ok((it.sequence, Entry::decode_all(it.payload)?))).collect()
-}
-
-fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
-    let (folder, draft) = (path.parent().context("a folder")?, path.with_extension("draft"));
-    fs_err::create_dir_all(folder)?;
-    let mut file = fs_err::File::create(&draft)?;
-    file.write_all(content)?;
-    file.sync_data()?;
-    fs_err::rename(draft, path)?;
-    Ok(folder.ancestors().take(2).try_for_each(|it| LocalDisk.sync(it))?)
 }
 
 impl Lane {
@@ -289,7 +280,7 @@ impl Shared {
         if delivered > *noted {
             let note = serde_json::json!({"format": 1, "through": delivered}).to_string();
             match write_durably(&self.folder.join(DELIVERED_FILE), note.as_bytes())
-                .and_then(|()| Ok(self.log.trim(delivered)?))
+                .and_then(|()| self.log.trim(delivered))
             {
                 Ok(()) => *noted = delivered,
                 Err(error) => {
