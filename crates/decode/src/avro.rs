@@ -15,13 +15,16 @@ use serde_json::Value;
 use crate::infer::is_reserved;
 
 pub(crate) use container::{Container, MAGIC};
-pub(crate) use datum::{HEX_MARK, unhex};
+pub use datum::HEX_MARK;
+pub(crate) use datum::unhex;
 
 /// A schema, ready to read records with.
 pub struct AvroSchema {
     root: Kind,
     /// The fields of each record type. They are apart, as a type may contain itself.
     records: Vec<Vec<Field>>,
+    /// Its bytes are always marked, as Debezium's text for bytes is base64.
+    is_debezium: bool,
 }
 
 struct Field {
@@ -78,13 +81,32 @@ impl EnumSymbolNameValidator for AnyName {
     }
 }
 
-fn without_defaults(schema: &str) -> String {
+/// Debezium names its times only in Kafka Connect's way.
+fn logical_type(connect_name: &str) -> Option<&'static str> {
+    Some(match connect_name.strip_prefix("io.debezium.time.")? {
+        "Date" => "date",
+        "Time" => "time-millis",
+        "MicroTime" => "time-micros",
+        "Timestamp" => "local-timestamp-millis",
+        "MicroTimestamp" => "local-timestamp-micros",
+        "NanoTimestamp" => "local-timestamp-nanos",
+        _ => return None,
+    })
+}
+
+/// Without defaults, and with the logical types that only `connect.name` gives.
+fn prepared(schema: &str, is_debezium: bool) -> String {
     let Ok(mut json) = serde_json::from_str::<Value>(schema) else { return schema.into() };
     let mut open = vec![&mut json];
     while let Some(value) = open.pop() {
         match value {
             Value::Object(fields) => {
                 fields.remove("default");
+                let name =
+                    fields.get("connect.name").and_then(Value::as_str).filter(|_| is_debezium);
+                fields.extend(
+                    name.and_then(logical_type).map(|it| ("logicalType".into(), it.into())),
+                );
                 open.extend(fields.values_mut());
             }
             Value::Array(items) => open.extend(items),
@@ -101,14 +123,15 @@ impl AvroSchema {
         // They can be set only once, and are the same every time.
         let _ = validator::set_record_field_name_validator(Box::new(AnyName));
         let _ = validator::set_enum_symbol_name_validator(Box::new(AnyName));
-        let references = references.iter().map(|it| without_defaults(it));
-        let (root, others) =
-            Schema::parse_str_with_list(&without_defaults(text), references).map_err(invalid)?;
+        let is_debezium = text.contains(".Envelope\"") || text.contains(".Key\"");
+        let references = references.iter().map(|it| prepared(it, is_debezium));
+        let (root, others) = Schema::parse_str_with_list(&prepared(text, is_debezium), references)
+            .map_err(invalid)?;
         let all = ResolvedSchema::new_with_schemata(others.iter().chain([&root]).collect());
         let all = all.map_err(invalid)?;
         let mut compiler =
             Compiler { named: all.get_names(), positions: HashMap::new(), records: Vec::new() };
-        Ok(AvroSchema { root: compiler.kind(&root)?, records: compiler.records })
+        Ok(AvroSchema { root: compiler.kind(&root)?, records: compiler.records, is_debezium })
     }
 
     /// The columns that hold its records.

@@ -1,8 +1,10 @@
 use std::sync::Arc;
 
+use penstock_project::Format;
 use penstock_timeline::Instant;
 
 use crate::csv::CsvReader;
+use crate::debezium::DebeziumReader;
 use crate::decoded::{Origin, Span};
 use crate::fault::Fault;
 use crate::json::{self, Framing};
@@ -21,7 +23,8 @@ pub struct Decoder {
 }
 
 enum Reader {
-    Json(Framing),
+    /// With what unwraps its records, if they are change events.
+    Json(Framing, Option<Box<DebeziumReader>>),
     Csv(CsvReader),
     Nginx(NginxReader),
     Syslog(Box<SyslogReader>),
@@ -40,7 +43,10 @@ impl Decoder {
     /// `written_at` is when the input was last written, which dates lines that have no year.
     pub fn new(target: &Target, layout: &Layout, written_at: Instant) -> Self {
         let reader = match layout {
-            Layout::Json(framing) => Reader::Json(*framing),
+            Layout::Json(framing) => {
+                let is_debezium = target.options.format == Some(Format::Debezium);
+                Reader::Json(*framing, is_debezium.then(|| DebeziumReader::new(target).into()))
+            }
             Layout::Csv(csv) => Reader::Csv(CsvReader::new(csv, target)),
             Layout::Nginx(format) => Reader::Nginx(NginxReader::new(format, &target.members)),
             Layout::Syslog => Reader::Syslog(Box::new(SyslogReader::new(target, written_at))),
@@ -77,7 +83,7 @@ impl Decoder {
         self.rows.spans_lines = true;
         // Usually each message is one line of JSON, and all can be read in one go.
         if expected == Yield::Any
-            && matches!(self.reader, Reader::Json(Framing::Lines))
+            && matches!(self.reader, Reader::Json(Framing::Lines, _))
             && memchr::memchr_iter(b'\n', bytes).count() == spans.len()
             && spans.iter().all(|span| bytes[span.start] == b'{')
         {
@@ -86,14 +92,14 @@ impl Decoder {
         }
         for span in spans {
             let record = &bytes[span.bytes()];
-            if let Reader::Json(framing) = &mut self.reader {
+            if let Reader::Json(framing, _) = &mut self.reader {
                 *framing = match record.contains(&b'\n') {
                     true => Framing::Documents,
                     false if expected == Yield::Any => Framing::detect(record),
                     false => Framing::Lines,
                 };
             }
-            let is_cut_off = matches!(self.reader, Reader::Json(Framing::Documents))
+            let is_cut_off = matches!(self.reader, Reader::Json(Framing::Documents, _))
                 && record.trim_ascii().starts_with(b"[")
                 && !record.trim_ascii().ends_with(b"]");
             let read = |rows: &mut Rows| self.reader.read(record, PAST_ANY_HEADER, rows);
@@ -118,7 +124,8 @@ impl Decoder {
 impl Reader {
     fn read(&mut self, bytes: &[u8], offset: u64, rows: &mut Rows) {
         match self {
-            Reader::Json(framing) => json::read(bytes, *framing, rows),
+            Reader::Json(framing, None) => json::read(bytes, *framing, rows),
+            Reader::Json(framing, Some(reader)) => reader.read(bytes, *framing, rows),
             Reader::Csv(reader) => reader.read(bytes, offset, rows),
             Reader::Nginx(reader) => reader.read(bytes, rows),
             Reader::Syslog(reader) => reader.read(bytes, rows),

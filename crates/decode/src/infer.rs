@@ -56,7 +56,7 @@ pub fn infer(paths: &[&Path], zone: Zone) -> Result<Target, Error> {
     target.members = match format {
         Format::Parquet => members_of(parquet::open(first)?.schema().fields()),
         Format::Avro => std::mem::take(&mut target.members),
-        Format::Json | Format::Csv => sample(paths, &mut target)?,
+        Format::Json | Format::Csv | Format::Debezium => sample(paths, &mut target)?,
         Format::Nginx => logs::nginx_columns(&target.options),
         Format::Syslog => logs::syslog_columns(&head, &target),
         Format::Regex => vec![Member::for_field("line", ColumnType::Text)],

@@ -56,7 +56,7 @@ pub(crate) fn nest_extra(
 }
 
 /// Reads the object at the cursor, and adds its undeclared fields to `extra` as `"a":1,`.
-fn read_object(
+pub(crate) fn read_object(
     cursor: &mut Cursor,
     record: &mut Record,
     row: usize,

@@ -56,7 +56,7 @@ impl Layout {
         }
         let no_pattern = || Error::Unreadable("the regex format needs a `pattern`".into());
         Ok(match format {
-            Format::Json => Layout::Json(Framing::detect(head)),
+            Format::Json | Format::Debezium => Layout::Json(Framing::detect(head)),
             Format::Csv => Layout::Csv(CsvLayout::detect(head, target)?),
             Format::Nginx => {
                 Layout::Nginx(options.log_format.clone().unwrap_or_else(LogFormat::combined))

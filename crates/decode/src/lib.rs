@@ -8,6 +8,7 @@ mod body;
 mod chunks;
 mod column;
 mod csv;
+mod debezium;
 mod decoded;
 mod decoder;
 mod fault;
@@ -15,6 +16,7 @@ mod infer;
 mod json;
 mod layout;
 mod nginx;
+mod operation;
 mod parquet;
 mod pattern;
 mod records;
@@ -26,17 +28,19 @@ mod syslog;
 mod text;
 mod value;
 
-use penstock_project::{Column, InputOptions, Member, Table};
+use penstock_project::{Column, ColumnType, Format, InputOptions, Member, Table, hidden};
 use penstock_timeline::{Instant, Zone};
 
-pub use avro::AvroSchema;
+pub use avro::{AvroSchema, HEX_MARK};
 pub use body::{Body, Content, MAX_CONTENT_BYTES};
 pub use chunks::{Chunk, Chunker};
 pub use csv::column_for;
+pub use debezium::LogPosition;
 pub use decoded::{Decoded, Reject};
 pub use decoder::Decoder;
 pub use infer::{infer, infer_time};
 pub use layout::Layout;
+pub use operation::Operation;
 pub use records::Records;
 pub use source::{Piece, Source};
 pub use split::{looks_like_csv, split};
@@ -75,13 +79,35 @@ impl Target {
 
     /// For CSV messages that come without a header. Their neighbours must not decide how they are read.
     pub fn make_positional(&mut self) {
+        if self.options.format == Some(Format::Csv) {
+            self.members.pop_if(|it| it.name == hidden::OPERATION);
+        }
         self.options.headerless = true;
         self.options.delimiter.get_or_insert(b',');
     }
 
+    /// For a keyed table's deletes, where its other input is not JSON.
+    pub fn make_json(&mut self) {
+        self.options.format = Some(Format::Json);
+        self.members.pop_if(|it| it.name == hidden::OPERATION);
+        self.members.push(Member::for_field(hidden::OPERATION, ColumnType::Text));
+    }
+
+    /// What a keyed table's input says of each change. They follow the table's own columns.
+    fn change_members(table: &Table) -> impl Iterator<Item = Member> {
+        let has_names = !table.input.headerless && !table.input.format.is_some_and(Format::is_log);
+        let members = [
+            (table.is_feed() || table.is_keyed() && has_names, hidden::OPERATION, ColumnType::Text),
+            (table.is_feed(), hidden::CHANGED_AT, ColumnType::BigInt),
+            (table.is_debezium(), hidden::POSITION, ColumnType::Text),
+        ];
+        members.into_iter().filter(|it| it.0).map(|(_, name, kind)| Member::for_field(name, kind))
+    }
+
     fn of_columns(table: &Table, zone: Zone, is_wanted: fn(&Column) -> bool) -> Self {
         let read = table.columns.iter().filter(|it| it.generated.is_none() && is_wanted(it));
-        let members: Vec<Member> = read.map(|column| column.member.clone()).collect();
+        let mut members: Vec<Member> = read.map(|column| column.member.clone()).collect();
+        members.extend(Self::change_members(table));
         let time = members.iter().position(|it| Some(it.name.as_str()) == table.time_column());
         Target { members, time, options: table.input.clone(), zone }
     }

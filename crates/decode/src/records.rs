@@ -65,7 +65,9 @@ impl Records {
         let options = &target.options;
         match (options.format.or(opening.map(|_| Format::Csv)), opening) {
             // A record of a Parquet file is kept as JSON.
-            (None | Some(Format::Json | Format::Parquet), _) => Ok(Layout::json_lines()),
+            (None | Some(Format::Json | Format::Parquet | Format::Debezium), _) => {
+                Ok(Layout::json_lines())
+            }
             (format @ Some(Format::Csv), Some(opening)) if !options.headerless => {
                 Layout::of_head(opening.as_bytes(), format, target)
             }

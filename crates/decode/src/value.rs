@@ -1,6 +1,7 @@
 //! Text to typed values. Nothing here rounds or guesses: a value fits exactly or is refused.
 
 pub(crate) mod number;
+pub(crate) mod spell;
 pub(crate) mod time;
 
 pub(crate) fn boolean(text: &[u8]) -> Option<bool> {

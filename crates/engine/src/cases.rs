@@ -125,6 +125,7 @@ impl Engine {
                         rebuild_from: None,
                         final_after: None,
                         must_be_incremental: None,
+                        ignore_changes: None,
                         ..view.clone()
                     };
                     definitions.views.insert(0, timeless);
@@ -153,6 +154,7 @@ fn for_case(table: &Table, rows: Option<&CaseRows>) -> Table {
     let mut table = Table {
         files: Vec::new(),
         topic: None,
+        replica: None,
         retention: None,
         rejected_retention: None,
         ..table.clone()

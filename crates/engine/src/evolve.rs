@@ -35,7 +35,7 @@ impl Engine {
     fn table_change(&self, table: &Table, stored: &PinnedTable) -> Result<TableChange, Diagnostic> {
         let mut change = TableChange::default();
         let mut differs = registry::is_current(table, &stored.appended.snapshot) == Some(false);
-        for (part, ((_, declared), Pinned { snapshot, tail })) in
+        for (part, ((_, declared), Pinned { snapshot, tail, .. })) in
             specs(table, self.zone()).into_iter().zip(stored.parts()).enumerate()
         {
             let declared = keeping_raw(snapshot, declared);
@@ -43,7 +43,7 @@ impl Engine {
                 continue;
             }
             differs = true;
-            if snapshot.files.is_empty() && tail.is_empty() {
+            if snapshot.files.is_empty() && tail.is_empty() && stored.unflushed.is_none() {
                 continue;
             }
             if snapshot.ledger.view.is_some() {
@@ -195,10 +195,10 @@ pub(crate) fn refusal(site: &Site, name: &Name, why: &str, help: Option<String>)
         .help(help.unwrap_or_else(afresh))
 }
 
-/// Turning `keep_raw` off stops filling `_raw`, but keeps what it holds.
+/// Turning `keep_raw` off stops filling `_raw`, but keeps what it holds. So for `_position`.
 fn keeping_raw(snapshot: &Snapshot, mut declared: TableSpec) -> TableSpec {
     let is_kept = |name: &String| {
-        [hidden::RAW, hidden::HEADER].contains(&name.as_str())
+        [hidden::RAW, hidden::HEADER, hidden::POSITION].contains(&name.as_str())
             && declared.schema.index_of(name).is_err()
     };
     let kept = snapshot.spec.schema.fields().iter().filter(|field| is_kept(field.name()));

@@ -197,6 +197,12 @@ impl Engine {
         }
     }
 
+    pub(crate) fn note_copy(&self, table: &Name, started: &Stopwatch, report: &LoadReport) {
+        let custody = self.custody().filter(|_| report.source_table.is_some());
+        custody
+            .inspect(|it| it.note_run(table, "load", started, Some(report.accepted), None, None));
+    }
+
     pub(crate) fn note_replay(
         &self,
         table: &Name,

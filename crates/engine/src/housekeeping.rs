@@ -1,8 +1,7 @@
 //! Keeps every table small and quick to open: expiry, compaction, checkpoints and vacuum.
 
 use anyhow::Result;
-use penstock_project::{Name, hidden};
-use penstock_store::DataFile;
+use penstock_project::Name;
 use penstock_store::threads::lock;
 use penstock_timeline::MINUTE;
 
@@ -79,18 +78,7 @@ impl Engine {
     fn compact(&self, place: Place, chore: &mut Chore) -> Result<()> {
         loop {
             let table = self.writer()?.latest(place);
-            let folded = match place {
-                Place::Table { at, part: 0 } => self.writer()?.tables[at].intake.stored().folded,
-                _ => None,
-            };
-            // A fold tells the changes that it has yet to apply by their files.
-            let is_folded = |file: &DataFile| {
-                folded.as_ref().is_none_or(|it| {
-                    *file.integer_bounds(hidden::LOAD).end() <= it.ledger.last_load
-                })
-            };
-            let merges =
-                table.merges(|file| table.spec.key.is_empty() && is_folded(file)).into_iter();
+            let merges = table.merges(|_| table.spec.key.is_empty()).into_iter();
             let merged = merges
                 .take_while(|_| !self.winding_down.is_cancelled())
                 .filter_map(|it| table.merge(it).transpose());

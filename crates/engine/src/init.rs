@@ -1,5 +1,7 @@
 //! Starts a project from sample files.
 
+mod database;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +13,7 @@ use penstock_project::{
 };
 
 use crate::Host;
+pub use database::{Copied, init_from};
 
 const SETTINGS: &str =
     "# Decides where days start, and how times without an offset are read.\ntimezone = \"UTC\"\n";
@@ -84,9 +87,14 @@ pub fn init(root: &Path, samples: &[PathBuf], host: &Host) -> Result<Vec<Started
     if samples.is_empty() {
         files.push(("events.sql".into(), BLANK_EXAMPLE.into()));
     }
+    write_new(&folder.root, files).map(|()| started)
+}
+
+/// Also the files that every project has, where they are missing.
+fn write_new(root: &Path, mut files: Vec<(String, String)>) -> Result<()> {
     for (name, _) in &files {
         ensure!(
-            !folder.root.join(name).exists(),
+            !root.join(name).exists(),
             "{name} exists already; move it away or rename the sample"
         );
     }
@@ -94,18 +102,22 @@ pub fn init(root: &Path, samples: &[PathBuf], host: &Host) -> Result<Vec<Started
         (SETTINGS_FILE.into(), SETTINGS.into()),
         (".gitignore".into(), "/lake/\n".into()),
     ]);
-    for (name, text) in files.iter().filter(|(name, _)| !folder.root.join(name).exists()) {
-        fs_err::write(folder.root.join(name), text)?;
+    for (name, text) in files.iter().filter(|(name, _)| !root.join(name).exists()) {
+        fs_err::write(root.join(name), text)?;
     }
-    Ok(started)
+    Ok(())
 }
 
 /// `Web Events.jsonl.gz` gives `web_events`.
 fn table_name(sample: &Path) -> String {
     let file = sample.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let stem = file.split('.').find(|part| !part.is_empty()).unwrap_or_default();
+    safe_name(file.split('.').find(|part| !part.is_empty()).unwrap_or_default())
+}
+
+fn safe_name(text: &str) -> String {
+    let text = text.to_lowercase();
     let words =
-        stem.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+        text.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
     let name: String = words.collect::<Vec<_>>().join("_").chars().take(100).collect();
     match name.chars().next() {
         None => "events".into(),

@@ -1,8 +1,8 @@
 //! Events that producers send, and their flush into the lake.
 
 use anyhow::Result;
-use penstock_ingest::{Refusal, is_quick};
-use penstock_project::{Diagnostic, Format, Name};
+use penstock_ingest::Refusal;
+use penstock_project::{Diagnostic, Format, Name, Table};
 use penstock_wire::{Heartbeat, Parcel, Receipt, Request};
 
 use crate::Engine;
@@ -13,15 +13,6 @@ const FLUSH_BYTES: usize = 64 << 20;
 
 /// One for each parcel.
 pub type Outcomes = Vec<Result<Receipt, Refusal>>;
-
-/// What a request keeps its thread busy with.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Cost {
-    Slight,
-    Decoding,
-    /// It waits for the table's committer, however long that takes.
-    Commit,
-}
 
 impl Engine {
     /// The position of a table that can be loaded, or be sent events.
@@ -36,8 +27,8 @@ impl Engine {
         })
     }
 
-    /// Answers once the events are durable and can be queried. Unless its [`Cost`] is slight, it
-    /// must not be polled on an async runtime.
+    /// Answers once the events are durable and can be queried. Unless it [`crate::is_quick`], it must not
+    /// be polled on an async runtime.
     pub async fn ingest(&self, table: &str, request: Request) -> Result<Receipt, Refusal> {
         self.ingest_parcels(table, vec![Parcel::Events(request)]).await?.remove(0)
     }
@@ -68,6 +59,7 @@ impl Engine {
                 table.name
             )));
         }
+        table.refuse_other_input().map_err(Refusal::Invalid)?;
         let (intaker, mut answers) = (self.intaker(at).map_err(Refusal::failed)?, Vec::new());
         for parcel in parcels {
             answers.push(match parcel {
@@ -77,16 +69,12 @@ impl Engine {
                 parcel => Some(slot.intake.submit(intaker.clone(), parcel)),
             });
         }
-        let (has_events, mut outcomes) = (answers.iter().any(Option::is_some), Vec::new());
+        let mut outcomes = Vec::new();
         for answer in answers {
             outcomes.push(match answer {
                 Some(answer) => answer.await,
                 None => Ok(Receipt::default()),
             });
-        }
-        // Queries read a keyed table's snapshot alone, so the rows must be folded into it first.
-        if table.is_keyed() && has_events {
-            self.flush(at).map_err(Refusal::failed)?;
         }
         Ok(outcomes)
     }
@@ -123,15 +111,6 @@ impl Engine {
         self.table_named(table).is_ok_and(|at| self.project.definitions.tables[at].is_keyed())
     }
 
-    /// Of one request, or else of a bundle.
-    pub fn cost(&self, table: &str, request: Option<&Request>) -> Cost {
-        match self.is_keyed(table) {
-            true => Cost::Commit,
-            false if request.is_some_and(is_quick) => Cost::Slight,
-            false => Cost::Decoding,
-        }
-    }
-
     /// Why memory is not being freed, if a flush is failing.
     pub fn flush_troubles(&self) -> Vec<String> {
         self.writer.iter().flat_map(|writer| writer.troubles.describe(Job::Flush)).collect()
@@ -139,23 +118,33 @@ impl Engine {
 
     /// Flushes the tails that are large or old enough. A failure is tried again later.
     pub fn flush_due(&self) -> Result<()> {
-        let writer = self.writer()?;
-        for (at, (table, slot)) in
-            self.project.definitions.tables.iter().zip(&writer.tables).enumerate()
-        {
+        self.flush_due_among(|_| true)
+    }
+
+    pub(crate) fn flush_due_among(&self, is_wanted: fn(&Table) -> bool) -> Result<()> {
+        let (writer, clock) = (self.writer()?, &self.session.lake.clock);
+        let tables = self.project.definitions.tables.iter().zip(&writer.tables).enumerate();
+        for (at, (table, slot)) in tables.filter(|(_, (table, _))| is_wanted(table)) {
             let (used, memory) = (writer.budget.used(), writer.budget.memory_bytes);
             let enough = if used > memory / 4 {
                 FLUSH_BYTES.min(used / (2 * writer.tables.len()))
             } else {
                 FLUSH_BYTES
             };
-            let is_due = slot
-                .intake
-                .backlog()
-                .is_some_and(|it| it.bytes >= enough || it.age >= self.settings().flush_after);
+            // A fold can rewrite far more than it brings, so it rests in proportion.
+            let (changes, started) =
+                (table.is_keyed().then(|| table.name.changes()), clock.elapsed());
+            let is_rested =
+                || changes.is_none() || !writer.pacing.is_resting(changes.as_ref(), started);
+            let is_due = slot.intake.backlog().is_some_and(|it| {
+                it.bytes >= enough || it.age >= self.settings().flush_after && is_rested()
+            });
             if is_due && !slot.is_busy() && !writer.troubles.is_backing_off(&table.name, Job::Flush)
             {
                 let _ = self.flush(at);
+                changes.inspect(|it| {
+                    writer.pacing.rest(Some(it), clock.elapsed() - started, clock.elapsed())
+                });
             }
         }
         Ok(())

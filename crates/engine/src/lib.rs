@@ -2,6 +2,7 @@
 
 mod backfill;
 mod cases;
+mod databases;
 mod evolve;
 mod expiry;
 mod graph;
@@ -49,11 +50,11 @@ pub use backfill::{BackfillPlan, BackfillStep};
 pub use cases::Difference;
 pub use expiry::Expiry;
 pub use housekeeping::Chore;
-pub use init::{Started, init};
-pub use intake::{Cost, Outcomes};
+pub use init::{Copied, Started, init, init_from};
+pub use intake::Outcomes;
 pub use metrics::Metrics;
 pub use penstock_decode::parse_time;
-pub use penstock_ingest::{LoadReport, Progress, Refusal, RejectNote, ReplayReport};
+pub use penstock_ingest::{LoadReport, Progress, Refusal, RejectNote, ReplayReport, is_quick};
 pub use penstock_query::{Parameters, Stop};
 pub use penstock_store::type_name;
 pub use penstock_wire::{Identity, Parcel, Receipt, Request};
@@ -222,9 +223,14 @@ impl Engine {
         engine.writer = custody.map(|custody| Writer::open(&engine, custody, rules)).transpose()?;
         if access == Access::Serve {
             engine.apply_definitions()?;
-            for (at, topic) in engine.topics() {
-                let now = engine.timekeeper.read().now;
-                engine.writer()?.tables[at].intake.expect_sender(topics::sender_name(topic), now);
+            let (tables, now) = (&engine.project.definitions.tables, engine.timekeeper.read().now);
+            for (table, slot) in tables.iter().zip(&engine.writer()?.tables) {
+                let sender = table
+                    .topic
+                    .as_ref()
+                    .map(topics::sender_name)
+                    .or(table.replica.as_ref().map(databases::sender_name));
+                sender.into_iter().for_each(|name| slot.intake.expect_sender(name, now));
             }
         }
         Ok(engine)

@@ -6,10 +6,10 @@ mod view;
 use std::collections::HashSet;
 
 use anyhow::{Result, anyhow};
-use penstock_ingest::{LoadReport, Progress, Selection};
+use penstock_ingest::{LoadReport, PinnedTable, Progress, Selection};
 use penstock_project::{Name, Table};
 use penstock_store::threads::lock;
-use penstock_timeline::{Instant, NULL_TIME, Range};
+use penstock_timeline::{Instant, NULL_TIME, Range, RangeSet};
 use penstock_views::{Schedule, Standings};
 
 use crate::state::{Place, State};
@@ -100,9 +100,17 @@ impl Pass<'_> {
         let (engine, pacing, is_thorough) =
             (self.engine, &self.writer.pacing, self.pace == Pace::Thorough);
         let began = engine.state()?;
-        let tables = (0..began.tables.len()).map(|at| self.read_sources(at, &began));
-        let mut report =
-            RunReport { tables: tables.collect(), pause: began.pause, ..RunReport::default() };
+        let mut tables: Vec<_> =
+            (0..began.tables.len()).map(|at| self.read_sources(at, &began)).collect();
+        if is_thorough {
+            engine.read_databases(
+                |table| self.covers_table(table),
+                began.now,
+                &mut tables,
+                self.progress,
+            );
+        }
+        let mut report = RunReport { tables, pause: began.pause, ..RunReport::default() };
         let stuck = self.flush_before_closing(&State { now: began.now, ..engine.state()? });
         let (state, mut standings) = self.pin(began.now, &report.tables, &stuck, 0)?;
 
@@ -156,17 +164,27 @@ impl Pass<'_> {
         views: usize,
     ) -> Result<(State, Standings)> {
         let (engine, mut state) = (self.engine, State { now, ..self.engine.state()? });
-        let unflushed: Vec<_> =
-            stuck.iter().map(|&at| (at, state.tables[at].appended.tail_times())).collect();
+        let times = |it: &PinnedTable| {
+            it.unflushed.as_ref().map_or_else(|| it.appended.tail_times(), |_| RangeSet::all())
+        };
+        let unflushed: Vec<_> = stuck.iter().map(|&at| (at, times(&state.tables[at]))).collect();
         // Views record the versions that they have read, so they read only what is committed.
         for table in &mut state.tables {
             (table.appended.tail, table.rejected.tail) = Default::default();
         }
-        let is_read = |at: usize| loads[at].load.is_ok() && state.read_through[at].is_some();
+        // Until its first snapshot, a copy says nothing of its source.
+        let is_copied = |at: usize| {
+            engine.project.definitions.tables[at].replica.is_none()
+                || state.tables[at].appended.snapshot.ledger.replica.is_some()
+        };
+        let is_read =
+            |at: usize| loads[at].load.is_ok() && state.read_through[at].is_some() && is_copied(at);
         let mut standings = engine.table_standings(&state, |_| true, is_read);
         for (at, times) in unflushed {
-            let name = engine.project.definitions.tables[at].name.clone();
-            standings.entry(name).and_modify(|it| it.blocked = it.blocked.union(&times));
+            let name = &engine.project.definitions.tables[at].name;
+            for name in [name.clone(), name.changes()] {
+                standings.entry(name).and_modify(|it| it.blocked = it.blocked.union(&times));
+            }
         }
         for (view, stored) in engine.views[..views].iter().zip(&state.derived) {
             let standing = Schedule::new(view, &stored.snapshot, &standings, now)
@@ -227,7 +245,8 @@ impl Pass<'_> {
         let tables = &self.engine.project.definitions.tables;
         let has_closed_rows = |at: &usize| {
             let closed = Range::new(NULL_TIME, state.now.saturating_sub(tables[*at].wait));
-            state.tables[*at].parts().any(|part| part.tail_times().overlaps(closed))
+            state.tables[*at].unflushed.is_some()
+                || state.tables[*at].parts().any(|part| part.tail_times().overlaps(closed))
         };
         let mut waiting: Vec<usize> = (0..tables.len()).filter(has_closed_rows).collect();
         let closes =

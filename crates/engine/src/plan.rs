@@ -77,21 +77,33 @@ pub struct EventCost {
     pub input: String,
     #[serde(flatten)]
     pub reach: Reach,
+    /// For a keyed table: the columns that an update must change to cost anything.
+    pub columns: Option<Vec<String>>,
+    /// The views that are rebuilt in turn, if everything is restated.
+    pub downstream: Vec<String>,
 }
 
 /// What one new event in an input makes stale.
 #[derive(PartialEq, Serialize)]
 #[serde(tag = "restates", rename_all = "snake_case")]
 pub enum Reach {
-    Intervals { at_most: u64 },
+    Intervals {
+        at_most: u64,
+    },
     EarlierIntervals,
     LaterIntervals,
-    Everything { because: String },
+    /// A history is joined at the time of each fact.
+    FromTheChangeOn,
+    /// The view lists the input in `ignore_changes`.
+    Nothing,
+    Everything {
+        because: String,
+    },
 }
 
 impl Engine {
     pub fn plan(&self) -> Result<Plan> {
-        let (state, definitions) = (self.state()?, &self.project.definitions);
+        let (state, definitions) = (self.exact_state()?, &self.project.definitions);
         let (mut tables, mut changing, mut altered) = (Vec::new(), HashSet::new(), HashMap::new());
         for ((table, stored), change) in
             definitions.tables.iter().zip(&state.tables).zip(self.check_definitions(&state)?)
@@ -134,7 +146,10 @@ impl Engine {
                 Some(_) if schedule.is_rebuild => ViewAction::Rebuild,
                 Some(_)
                     if !due.is_empty()
-                        || view.scans.iter().any(|it| changing.contains(&it.input)) =>
+                        || view
+                            .scans
+                            .iter()
+                            .any(|it| !it.is_ignored && changing.contains(&it.input)) =>
                 {
                     ViewAction::Refresh
                 }
@@ -155,8 +170,11 @@ impl Engine {
                     .context_radius(2)
                     .to_string()
             });
-            let mut inputs: Vec<EventCost> =
-                view.scans.iter().map(|scan| cost(view, scan, state.now)).collect();
+            let mut inputs: Vec<EventCost> = view
+                .scans
+                .iter()
+                .map(|scan| cost(view, scan, state.now, || self.downstream(&view.name)))
+                .collect();
             inputs.dedup();
             let time = view.time.filter(|_| !view.is_whole());
             views.push(ViewPlan {
@@ -191,8 +209,15 @@ impl Engine {
 }
 
 /// Tries an event at either end of the present interval, and of those where a total to date begins.
-fn cost(view: &Materialized, scan: &Scan, now: Instant) -> EventCost {
+fn cost(
+    view: &Materialized,
+    scan: &Scan,
+    now: Instant,
+    downstream: impl Fn() -> Vec<Name>,
+) -> EventCost {
     let reach = match (view.time, &scan.cause) {
+        _ if scan.is_ignored => Reach::Nothing,
+        (Some(_), None) if scan.is_history => Reach::FromTheChangeOn,
         (Some(time), None) => {
             let starts = ["week", "year"].map(|unit| {
                 Bucket::truncating(unit, time.interval.zone).map_or(now, |it| it.floor(now))
@@ -218,5 +243,16 @@ fn cost(view: &Materialized, scan: &Scan, now: Instant) -> EventCost {
         }
         (_, cause) => Reach::Everything { because: cause.clone().unwrap_or_default() },
     };
-    EventCost { input: scan.input.to_string(), reach }
+    let input = scan.input.to_string();
+    let is_rebuild =
+        matches!(reach, Reach::Everything { .. }) && (scan.reads.is_some() || scan.is_history);
+    EventCost {
+        input: input
+            .strip_suffix("_changes")
+            .filter(|_| scan.is_history)
+            .map_or(input.clone(), |it| format!("{it}_history")),
+        columns: scan.reads.clone().filter(|_| !scan.is_ignored),
+        downstream: is_rebuild.then(downstream).iter().flatten().map(Name::to_string).collect(),
+        reach,
+    }
 }

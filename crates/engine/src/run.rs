@@ -46,6 +46,7 @@ impl Engine {
         progress: &dyn Progress,
     ) -> Result<LoadReport> {
         let at = self.table_named(table)?;
+        self.project.definitions.tables[at].refuse_other_input().map_err(anyhow::Error::msg)?;
         let locate = |source| match source {
             LoadSource::File(path) => self.folder.named(&path),
             LoadSource::Copy(path) => {

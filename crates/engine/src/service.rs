@@ -73,12 +73,22 @@ impl Service {
         let flush_after = Duration::from_micros(self.engine().settings().flush_after as u64);
         let mut jobs = vec![
             every(HOUSEKEEPING_EVERY, Box::new(|engine| engine.keep_house_due().map(drop)))?,
-            every(FLUSH_CHECK.min(flush_after), Box::new(Engine::flush_due))?,
+            every(
+                FLUSH_CHECK.min(flush_after),
+                Box::new(|it| it.flush_due_among(|it| !it.is_keyed())),
+            )?,
+            every(
+                FLUSH_CHECK.min(flush_after),
+                Box::new(|it| it.flush_due_among(|it| it.is_keyed())),
+            )?,
             every(PASS_CHECK, Box::new(Engine::backfill_due))?,
         ];
         jobs.push(every(SENDERS_CHECK, Box::new(Engine::review_senders))?);
         for (at, _) in self.engine().topics() {
             jobs.push(every(PASS_CHECK, Box::new(move |engine| engine.follow_topic(at)))?);
+        }
+        for source in self.engine().databases() {
+            jobs.push(every(PASS_CHECK, Box::new(move |engine| engine.follow_database(&source)))?);
         }
         let was_paused = Arc::new(AtomicBool::new(false));
         for _ in 0..PASS_THREADS {

@@ -9,7 +9,8 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use penstock_project::{Name, Site, SqlDialect, relations_read};
+use penstock_ingest::Detail;
+use penstock_project::{Name, Site, SqlDialect, Table, relations_read};
 use penstock_query::{
     Catalog, Effort, FileRejects, FileTable, Parameters, STACK_BYTES, Session, Stop, StoredTable,
     is_out_of_memory,
@@ -136,9 +137,10 @@ impl Engine {
             // History that cannot be written must not keep anyone from reading why.
             let _ = self.write_history();
         }
-        let state = self.state()?;
-        let (mut catalog, file_rejects) =
-            (self.stored_catalog(&session, &state, named)?, FileRejects::default());
+        let (mut state, file_rejects) = (self.state()?, FileRejects::default());
+        let details = self.details_for(&syntax, named.as_ref());
+        self.apply_unflushed(&mut state, details)?;
+        let mut catalog = self.stored_catalog(&session, &state, named)?;
         if caller.may_read_files {
             FileTable::add_all(
                 &session,
@@ -209,6 +211,31 @@ impl Engine {
         let is_plain = matches!(statement, ast::Statement::Query(_))
             && named.iter().all(|it| it.schema != "information_schema");
         is_plain.then_some(named)
+    }
+
+    /// How much a statement needs to know of each keyed table's unflushed changes.
+    fn details_for(
+        &self,
+        statement: &ast::Statement,
+        named: Option<&HashSet<Name>>,
+    ) -> impl Fn(&Table) -> Option<Detail> + use<> {
+        let plain = self
+            .project
+            .definitions
+            .views
+            .iter()
+            .filter(|it| !it.materialized && named.is_none_or(|all| all.contains(&it.name)));
+        let mut read = relations_read(statement)
+            .into_iter()
+            .chain(plain.flat_map(|it| relations_read(&it.query)));
+        let is_live = read.any(|it| Name::from_sql(&it).is_some_and(|it| it != it.without_live()));
+        let named = named.cloned().map(|it| if is_live { self.upstream(it) } else { it });
+        move |table| match &named {
+            Some(named) if !named.contains(&table.name.changes()) => named
+                .contains(&table.name)
+                .then_some(if is_live { Detail::Changes } else { Detail::Rows }),
+            _ => Some(Detail::Changes),
+        }
     }
 
     /// Everything with the columns that it is stored with, which a `run` may be about to change.

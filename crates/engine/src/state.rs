@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt};
-use penstock_ingest::{PinnedTable, Stored, specs};
+use penstock_ingest::{Detail, PinnedTable, Stored, specs};
 use penstock_project::{Name, Table};
 use penstock_store::{Pinned, Snapshot, TableSpec};
 use penstock_timeline::{BEGINNING, Instant, MINUTE};
@@ -14,6 +14,8 @@ use crate::timekeeper::Reading;
 use crate::{Engine, history};
 
 const CONCURRENT_OPENS: usize = 16;
+/// Of a keyed table, if a writer commits between the opening of its parts.
+const REOPENINGS: usize = 10;
 const LONGEST_GRACE: i64 = MINUTE;
 
 pub(crate) struct State {
@@ -83,6 +85,26 @@ impl Engine {
         Ok(State { tables, derived, now, pause, read_through })
     }
 
+    /// With all that keyed tables' unflushed changes do.
+    pub(crate) fn exact_state(&self) -> Result<State> {
+        let mut state = self.state()?;
+        self.apply_unflushed(&mut state, |_| Some(Detail::Changes)).map(|()| state)
+    }
+
+    /// Until this is done, keyed tables have only what is committed.
+    pub(crate) fn apply_unflushed(
+        &self,
+        state: &mut State,
+        detail: impl Fn(&Table) -> Option<Detail>,
+    ) -> Result<()> {
+        for (table, pinned) in self.project.definitions.tables.iter().zip(&mut state.tables) {
+            if let Some(detail) = pinned.unflushed.as_ref().and_then(|_| detail(table)) {
+                pinned.apply_unflushed(table, detail, self.session.threads)?;
+            }
+        }
+        Ok(())
+    }
+
     /// A server's files lag until it has looked at them, and its senders until they say otherwise.
     fn read_through(&self, at: usize, now: Instant) -> Option<Instant> {
         let Some(writer) = self.writer.as_ref().filter(|_| self.serving.is_some()) else {
@@ -99,7 +121,8 @@ impl Engine {
     /// this gives the time that their table goes by.
     pub(crate) fn awaiting_resends(&self, at: usize, now: Instant) -> Option<Instant> {
         // A topic keeps its messages, and says for itself how current it is.
-        let table = Some(&self.project.definitions.tables[at]).filter(|it| it.topic.is_none())?;
+        let table = Some(&self.project.definitions.tables[at])
+            .filter(|it| it.topic.is_none() && it.replica.is_none())?;
         let grace = table.wait.min(LONGEST_GRACE);
         let held = self
             .timekeeper
@@ -116,7 +139,16 @@ impl Engine {
             Some(segments) => PinnedTable::recover(stored, &logs.id, segments),
             None => Ok(stored.into()),
         };
-        self.open_tables(&self.project.definitions.tables)?.into_iter().map(pin).collect()
+        let tables = &self.project.definitions.tables;
+        let mut opened = self.open_tables(tables)?;
+        for (at, stored) in opened.iter_mut().enumerate() {
+            for _ in 0..REOPENINGS {
+                if !stored.is_of_one_moment() {
+                    *stored = self.open_tables(&tables[at..=at])?.remove(0);
+                }
+            }
+        }
+        opened.into_iter().map(pin).collect()
     }
 
     pub(crate) fn derived_specs(&self) -> impl Iterator<Item = (Name, TableSpec)> {

@@ -73,6 +73,8 @@ pub struct RelationStatus {
     pub senders: Vec<SenderStatus>,
     /// What its topics have lost.
     pub warnings: Vec<String>,
+    /// The inputs whose changes leave its published intervals as they are.
+    pub ignores_changes: Vec<String>,
 }
 
 /// Intervals that have events, but have not closed, so the view does not show them yet.
@@ -99,7 +101,7 @@ impl RelationStatus {
 
 impl Engine {
     pub fn status(&self) -> Result<Status> {
-        let (state, definitions) = (self.state()?, &self.project.definitions);
+        let (state, definitions) = (self.exact_state()?, &self.project.definitions);
         let tables = definitions.tables.iter().zip(&state.tables).enumerate().map(
             |(at, (table, stored))| {
                 Ok(RelationStatus {
@@ -111,7 +113,7 @@ impl Engine {
         let mut relations = tables.collect::<Result<Vec<_>>>()?;
         let forecast = self.forecast(&state, |_| true);
         let mut materialized = 0..;
-        for view in &definitions.views {
+        for view in definitions.views.iter().filter(|it| !it.is_history()) {
             let mut status = match view.materialized.then(|| materialized.next()).flatten() {
                 Some(at) => self.view_status(at, &state.derived[at], &forecast),
                 None => RelationStatus {
@@ -169,14 +171,20 @@ impl Engine {
             }
         });
         let resends = self.awaiting_resends(at, state.now).filter(|_| !table.is_keyed());
-        let senders = self.senders(at, state.now);
+        let (senders, ledger) = (self.senders(at, state.now), &stored.appended.snapshot.ledger);
         let held_back_by = held_back_by
             .or(self.held_by_senders(at, &senders))
+            .or(table
+                .replica
+                .as_ref()
+                .filter(|_| ledger.replica.is_none())
+                .map(|it| format!("{it} is not copied yet")))
             .or(resends.map(|_| "waiting for producers to resend what the outage held up".into()));
         let kind = if table.is_keyed() { Kind::KeyedTable } else { Kind::Table };
         // Only a server knows when it last found nothing unread.
         let is_known = table.time_column().is_some()
-            && (held_back_by.is_none() && table.topic.is_none() || self.serving.is_some());
+            && (held_back_by.is_none() && table.topic.is_none() && table.replica.is_none()
+                || self.serving.is_some());
         let through = state.complete_at(at).saturating_sub(table.wait);
         Ok(RelationStatus {
             rejected: Some(stored.rejected.rows()),
@@ -185,7 +193,10 @@ impl Engine {
             held_back_by,
             topic: table.topic.as_ref().map(|it| it.name.clone()),
             senders,
-            warnings: senders::topic_warnings(&stored.appended.snapshot.ledger, state.now),
+            warnings: senders::topic_warnings(ledger, state.now)
+                .into_iter()
+                .chain(senders::change_warnings(ledger, state.now))
+                .collect(),
             ..RelationStatus::stored(
                 &table.name,
                 kind,
@@ -231,6 +242,7 @@ impl Engine {
             }
             _ => Some("stale: its inputs have changed".into()),
         });
+        let ignored: Vec<_> = state.ignored.iter().cloned().collect();
         let finite = |instant| is_finite(instant).then_some(Time(instant));
         let end_of = |ranges: &RangeSet| ranges.hull().and_then(|it| finite(it.end));
         let is_undoable = snapshot.ledger.previous.as_ref().is_some_and(|it| !it.is_newer);
@@ -238,6 +250,7 @@ impl Engine {
             complete_through: finite(schedule.published_through())
                 .filter(|_| !schedule.is_withdrawn),
             frozen_before: end_of(&state.frozen),
+            ignores_changes: ignored,
             kept_before: end_of(&state.kept),
             final_before: end_of(&schedule.is_final),
             audits: failures.findings.iter().map(AuditStatus::of).collect(),

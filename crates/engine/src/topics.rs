@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use futures::executor::block_on;
 use penstock_ingest::{LoadReport, Refusal};
 use penstock_kafka::{Place, Reader, Start, Subscription};
-use penstock_project::{Diagnostic, Format, Topic};
+use penstock_project::{Diagnostic, Format, Metadata, Topic};
 use penstock_store::PartitionState;
 use penstock_wire::{Messages, Parcel, Receipt};
 
@@ -51,6 +51,9 @@ impl Engine {
             group: topic.group.clone().unwrap_or(format!("penstock-{project}{}", table.name)),
             start: self.start_of(topic)?,
             is_avro: table.input.format == Some(Format::Avro),
+            may_be_avro: table.is_debezium(),
+            reads_keys: table.is_keyed()
+                && table.columns.iter().all(|it| it.metadata != Some(Metadata::Key)),
         };
         self.local.create()?;
         let stored = places(&self.writer()?.tables[at].intake.partitions());
@@ -101,7 +104,7 @@ impl Engine {
     pub(crate) fn read_topic(&self, at: usize, since: i64, report: &mut LoadReport) -> Result<()> {
         let Some(topic) = &self.project.definitions.tables[at].topic else { return Ok(()) };
         let read = match self.serving {
-            Some(_) => self.await_topic(at, topic, since),
+            Some(_) => self.await_sender(at, &sender_name(topic), since, || false),
             None => self.read_to_end(at, topic, report),
         };
         read.with_context(|| format!("cannot read the topic {}", topic.name))
@@ -138,16 +141,23 @@ impl Engine {
         Ok(())
     }
 
-    fn await_topic(&self, at: usize, topic: &Topic, since: i64) -> Result<()> {
+    /// Waits until a source that the server reads has come to `since`, and while it `is_busy`.
+    pub(crate) fn await_sender(
+        &self,
+        at: usize,
+        sender: &str,
+        since: i64,
+        is_busy: impl Fn() -> bool,
+    ) -> Result<()> {
         let (writer, table) = (self.writer()?, &self.project.definitions.tables[at]);
         let is_behind = || {
-            let sender = writer.tables[at].intake.senders().remove(&sender_name(topic));
+            let sender = writer.tables[at].intake.senders().remove(sender);
             sender.is_some_and(|it| {
                 it.through < Some(since)
                     && self.timekeeper.read().now < it.lets_go_at(table.source_timeout)
             })
         };
-        while is_behind() && !self.winding_down.is_cancelled() {
+        while (is_behind() || is_busy()) && !self.winding_down.is_cancelled() {
             writer
                 .troubles
                 .error(&table.name, Job::Follow)

@@ -15,7 +15,7 @@ const DUTY: i64 = 4;
 pub(crate) enum Job {
     Flush,
     Load,
-    /// Reading a topic.
+    /// Reading a topic or a database.
     Follow,
     Refresh,
     /// Running a script again on the intervals that it has failed for.

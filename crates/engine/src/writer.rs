@@ -1,6 +1,7 @@
 //! What the one process that writes to a lake knows of it. Each table has one committer at a time,
 //! and readers see its commits only once they are published here.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
@@ -8,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use anyhow::{Result, ensure};
 use penstock_decode::Target;
 use penstock_ingest::{Budget, Intake, Intaker, Loader, PinnedTable, Progress, Rewritten, Stored};
-use penstock_project::Table;
+use penstock_project::{Name, Table};
 use penstock_query::Rules;
 use penstock_store::threads::lock;
 use penstock_store::{Held, Pinned, Snapshot, WriterLock};
@@ -28,12 +29,21 @@ pub(crate) struct Custody {
     pub history: History,
     /// Files for a change of columns that is yet to be committed.
     pub rewritten: Mutex<Rewritten>,
+    /// The copies that a user wants made again.
+    pub resnapshots: Mutex<HashSet<Name>>,
 }
 
 impl Custody {
     pub fn acquire(lake: &Path) -> Result<Self> {
-        let (held, metrics, history, rewritten) = Default::default();
-        Ok(Custody { _lock: WriterLock::acquire(lake)?, held, metrics, history, rewritten })
+        let (held, metrics, history, rewritten, resnapshots) = Default::default();
+        Ok(Custody {
+            _lock: WriterLock::acquire(lake)?,
+            held,
+            metrics,
+            history,
+            rewritten,
+            resnapshots,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Loads into a table of events.
+//! Loads of files that grow: into a table of events, or of a database's changes into a keyed one.
 
 use std::sync::Arc;
 
@@ -6,11 +6,12 @@ use anyhow::Result;
 use penstock_store::{Snapshot, TableWriter};
 
 use crate::rows::RowMaker;
-use crate::{Input, LoadReport, Loader, Selection, matching, pipeline, rejects, replace};
+use crate::{Input, LoadReport, Loader, Selection, keyed, matching, pipeline, rejects, replace};
 
 pub(crate) fn load(
     loader: &Loader,
     table: &mut Arc<Snapshot>,
+    folded: Option<&Snapshot>,
     rejected: &Snapshot,
     inputs: Vec<Input>,
     selection: Selection,
@@ -29,10 +30,21 @@ pub(crate) fn load(
     commit.ledger.files = [plan.files, loaded].concat().into();
 
     commit.ledger.arrived.loaded = commit.ledger.arrived.loaded.max(Some(maker.now));
-    report.replaced = replace::drop_loads(table, &plan.dropped, &mut commit, loader.threads)?;
-    let written = rows.finish(loader.threads)?;
-    commit.add.extend(written.files);
-    commit.changed = commit.changed.union(&written.touched);
+    if let Some(folded) = folded {
+        report.keyed = Some(keyed::apply_loaded(
+            loader,
+            [table, folded],
+            rows,
+            false,
+            |_| Ok(()),
+            &mut commit,
+        )?);
+    } else {
+        report.replaced = replace::drop_loads(table, &plan.dropped, &mut commit, loader.threads)?;
+        let written = rows.finish(loader.threads)?;
+        commit.add.extend(written.files);
+        commit.changed = commit.changed.union(&written.touched);
+    }
     rejects::pair_with(&mut commit, [table, rejected], bad_rows, &plan.dropped, loader.threads)?;
     *table = table.commit(commit)?;
     Ok(report)

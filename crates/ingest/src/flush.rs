@@ -32,7 +32,9 @@ impl Loader<'_> {
         }
         let mut commit = begin(&stored.appended);
         match &stored.folded {
-            Some(folded) => keyed::upsert(self, stored, folded, &sealed.rows, &mut commit)?,
+            Some(folded) => {
+                keyed::apply_chunks(self, [&stored.appended, folded], &sealed.rows, &mut commit)?
+            }
             None => {
                 Written { files: commit.add, touched: commit.changed } =
                     self.write(&stored.appended, &sealed.rows)?
@@ -44,7 +46,7 @@ impl Loader<'_> {
         commit.ledger.arrived.sent =
             sealed.rows.iter().map(latest).fold(commit.ledger.arrived.sent, Ord::max);
         (commit.ledger.keys, commit.ledger.sources) = (sealed.keys.kept, sealed.sources);
-        commit.ledger.senders = sealed.senders;
+        (commit.ledger.senders, commit.ledger.replica) = (sealed.senders, sealed.replica);
         if let Some((numbers, content)) = sealed.keys.new {
             let name = stored.appended.attach("keys", content)?;
             commit.ledger.keys.push(KeyFile { name, numbers });

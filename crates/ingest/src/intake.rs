@@ -12,15 +12,17 @@ mod request;
 mod senders;
 mod singles;
 mod sources;
+mod tombstones;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use bytes::Bytes;
 use futures::channel::oneshot;
-use penstock_store::PartitionState;
 use penstock_store::threads::lock;
+use penstock_store::{PartitionState, ReplicaState};
 use penstock_timeline::Instant;
 use penstock_wal::{Disk, GroupCommit, Log, Segments};
 use penstock_wire::{Heartbeat, Parcel, Receipt};
@@ -142,6 +144,32 @@ impl Intake {
                     .map(Waiting::Decoded)
             }
         };
+        self.await_answer(waiting, answer)
+    }
+
+    /// The same for whole transactions of the table's source, as JSON lines, and where they end.
+    pub fn submit_changes(
+        &self,
+        intaker: &Intaker,
+        (source, lines): (&str, Bytes),
+        state: ReplicaState,
+    ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
+        let ((reply, answer), maker) = (oneshot::channel(), intaker.maker(&self.stored(), None));
+        let decoded =
+            intaker.decode_changes(source, lines, state, &maker, self.shared.budget.lease());
+        self.await_answer(Submission::of(decoded, reply).map(Waiting::Decoded), answer)
+    }
+
+    /// With what is only in the log.
+    pub fn replica(&self) -> Option<ReplicaState> {
+        lock(&self.shared.contents).replica()
+    }
+
+    fn await_answer(
+        &self,
+        waiting: Option<Waiting>,
+        answer: oneshot::Receiver<Result<Receipt, Refusal>>,
+    ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
         let is_open = waiting.is_none_or(|waiting| self.enqueue(waiting));
         let lost = move |_| {
             Err(if is_open {

@@ -1,23 +1,33 @@
-//! Loads into a keyed table: the files are compared with the table, the differences are appended
-//! to `NAME_changes`, and those are folded into `NAME`.
+//! Loads into a keyed table. What differs from the table is appended to `NAME_changes`, and the
+//! files of `NAME` that it hits are written again.
 
-mod diff;
+mod decide;
+mod deletions;
 mod fold;
-mod runs;
+mod keys;
+mod merge;
+mod moves;
+mod order;
+mod outcome;
+mod pool;
+mod unflushed;
+mod units;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use arrow::array::{Int64Array, RecordBatch};
-use penstock_project::{OnChange, hidden};
-use penstock_store::{Chunk, Commit, LoadedFile, Snapshot, TableWriter, with_schema};
+use penstock_project::OnChange;
+use penstock_store::{Chunk, Commit, LoadedFile, Snapshot, TableWriter};
 
-pub(crate) use fold::fold;
+use fold::Fold;
+pub(crate) use fold::{agree, complete, pending};
+use merge::{Merge, Mode, Source};
+pub use unflushed::{Detail, Unflushed};
 
 use crate::pipeline::{self, Task};
 use crate::rows::RowMaker;
-use crate::{Input, LoadReport, Loader, Selection, Skipped, Stored, content, input, rejects};
+use crate::{Input, KeyedChanges, LoadReport, Loader, Selection, Skipped, content, input, rejects};
 
 /// A file that replaces a table's content must have been left alone this long.
 const QUIET: Duration = Duration::from_secs(1);
@@ -33,7 +43,7 @@ pub(crate) fn load(
     let inputs = input::distinct(inputs);
     let on_change = loader.on_change(selection);
     let is_whole =
-        on_change.map_or(!loader.table.files.is_empty(), |choice| choice == OnChange::Replace);
+        on_change.map_or(loader.table.is_its_files(), |choice| choice == OnChange::Replace);
     let (mut report, mut commit) = (LoadReport::default(), changes.begin("LOAD"));
     if inputs.is_empty() {
         return Ok(report);
@@ -71,10 +81,11 @@ pub(crate) fn load(
         }
     }
 
-    let comparison =
-        diff::Comparison { loader, maker: &maker, load: commit.ledger.last_load, is_whole };
-    let (differences, counts) = comparison.of(rows, changes, folded)?;
-    if 2 * counts.deleted > folded.rows() && on_change != Some(OnChange::Replace) {
+    let may_apply = |counts: &KeyedChanges| {
+        if !is_whole || 2 * counts.deleted <= folded.rows() || on_change == Some(OnChange::Replace)
+        {
+            return Ok(());
+        }
         let names: Vec<&str> = inputs.iter().map(|input| input.name.as_str()).collect();
         bail!(
             "this would delete {} of the {} keys of `{table}`, so nothing was loaded\n\
@@ -84,9 +95,9 @@ pub(crate) fn load(
             names.join(" "),
             table = loader.table.name,
         );
-    }
-    comparison.add_to(&mut commit, differences, &counts)?;
-    report.keyed = Some(counts);
+    };
+    report.keyed =
+        Some(apply_loaded(loader, [changes, folded], rows, is_whole, may_apply, &mut commit)?);
     let superseded = last.files.iter().filter(|_| is_whole).flat_map(LoadedFile::loads);
     rejects::pair_with(
         &mut commit,
@@ -99,28 +110,41 @@ pub(crate) fn load(
     Ok(report)
 }
 
-/// Puts the changes that a tail's rows make in `commit`.
-pub(crate) fn upsert(
+/// Puts the changes that loaded `rows` make in `commit`, if `may_apply` has no objection.
+pub(crate) fn apply_loaded(
     loader: &Loader,
-    stored: &Stored,
-    folded: &Snapshot,
+    tables: [&Snapshot; 2],
+    rows: TableWriter,
+    is_whole: bool,
+    may_apply: impl Fn(&KeyedChanges) -> Result<()>,
+    commit: &mut Commit,
+) -> Result<KeyedChanges> {
+    let mode = match (is_whole, loader.table.is_feed()) {
+        (true, _) => Mode::Whole,
+        (false, true) => Mode::Steps,
+        (false, false) => Mode::Latest,
+    };
+    let mut merge = Merge::new(loader.table, tables, mode, loader.threads);
+    merge.load = merge.load.max(commit.ledger.last_load);
+    let staged = merge.changes.with_files(rows.finish(loader.threads)?.files);
+    let fold = Fold::new(&merge, Source::Files(&staged, loader.sorter), loader.is_stopped);
+    staged.discard(&staged.files);
+    let fold = fold?;
+    may_apply(fold.counts())?;
+    fold.add_to(commit)
+}
+
+/// The same for a tail's rows.
+pub(crate) fn apply_chunks(
+    loader: &Loader,
+    tables: [&Snapshot; 2],
     chunks: &[Arc<Chunk>],
     commit: &mut Commit,
 ) -> Result<()> {
-    let (changes, schema) = (&stored.appended, &stored.appended.spec.schema);
-    let (rows, mut order) = (TableWriter::new(changes, &changes.spec), 0..);
-    for chunk in chunks {
-        let mut columns = with_schema(&chunk.batch, schema)?.columns().to_vec();
-        let numbers = Int64Array::from_iter_values(order.by_ref().take(chunk.batch.num_rows()));
-        columns[schema.index_of(hidden::LOAD)?] = Arc::new(numbers);
-        rows.push(0, RecordBatch::try_new(schema.clone(), columns)?)?;
-    }
-    let maker = &RowMaker::new(loader.table, loader.rules, changes, &stored.rejected);
-    commit.ledger.last_load += 1;
-    let comparison =
-        diff::Comparison { loader, maker, load: commit.ledger.last_load, is_whole: false };
-    let (differences, counts) = comparison.of(rows, changes, folded)?;
-    comparison.add_to(commit, differences, &counts)
+    let merge = Merge::new(loader.table, tables, Mode::Steps, loader.threads);
+    Fold::new(&merge, Source::of_chunks(chunks, merge.changes)?, &|| false)?
+        .add_to(commit)
+        .map(drop)
 }
 
 /// Whether `inputs` hold just what the last load did. Only the last counts: a file that goes

@@ -2,6 +2,7 @@
 //! SQL stays behind the [`RowRules`] and [`Sorter`] traits.
 
 mod content;
+mod copy;
 mod envelope;
 mod events;
 mod flush;
@@ -31,6 +32,7 @@ pub use input::{Folder, Input};
 pub use intake::{
     Backlog, Budget, Intake, Intaker, LogHome, PinnedTable, Refusal, Sender, is_quick,
 };
+pub use keyed::{Detail, Unflushed};
 pub use migrate::{Migration, Misfit, Rewritten, widen, widens};
 pub use replay::ReplayReport;
 pub use specs::specs;
@@ -41,11 +43,13 @@ const NOTES_SHOWN: usize = 5;
 /// A table's DEFAULT, generated, NOT NULL and CHECK clauses.
 pub trait RowRules: Send + Sync {
     /// From the columns that input gives, and which of their values it left out, makes all the
-    /// table's columns. Also returns each row that breaks a rule, and why.
+    /// table's columns. Also returns each row that breaks a rule, and why. What is generated from
+    /// `unchanged` values is added to them.
     fn apply(
         &self,
         columns: &[ArrayRef],
         absent: &[Option<BooleanBuffer>],
+        unchanged: &mut Unchanged,
     ) -> Result<(Vec<ArrayRef>, Failures)>;
 
     /// Whether a column's DEFAULT or generated value would be another one a second time.
@@ -54,10 +58,13 @@ pub trait RowRules: Send + Sync {
 
 pub type Failures = std::collections::BTreeMap<usize, String>;
 
+/// By row, the columns that a change has left out because they stay as they are.
+pub type Unchanged = std::collections::BTreeMap<usize, Vec<usize>>;
+
 /// Sorts more rows than fit in memory.
 pub trait Sorter: Sync {
-    /// The rows of `tables`, which have one schema, ordered by `columns` with NULLs first.
-    fn sort(&self, tables: &[Snapshot], columns: &[&str]) -> Result<Batches>;
+    /// The rows of `table`, ordered by `columns` with NULLs first.
+    fn sort(&self, table: &Snapshot, columns: &[&str]) -> Result<Batches>;
 }
 
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>>>;
@@ -87,6 +94,11 @@ impl Stored {
     /// In the order of [`specs`].
     pub fn snapshots(&self) -> impl Iterator<Item = &Arc<Snapshot>> {
         [&self.appended, &self.rejected].into_iter().chain(&self.folded)
+    }
+
+    /// Whether no commit came between the opening of one part and another.
+    pub fn is_of_one_moment(&self) -> bool {
+        self.folded.as_ref().is_none_or(|folded| keyed::agree(&self.appended, folded))
     }
 
     pub fn snapshots_mut(&mut self) -> impl Iterator<Item = &mut Arc<Snapshot>> {
@@ -128,6 +140,8 @@ pub struct LoadReport {
     pub keyed: Option<KeyedChanges>,
     /// The topic that the rows were read from, if there were any.
     pub topic: Option<String>,
+    /// The same for a PostgreSQL table.
+    pub source_table: Option<String>,
     pub warnings: Vec<String>,
 }
 
@@ -153,6 +167,21 @@ pub struct KeyedChanges {
     pub updated: u64,
     pub deleted: u64,
     pub unchanged: u64,
+    /// Changes that lost to newer ones.
+    pub outdated: u64,
+    /// Changes that left a value out as unchanged, where no earlier row had it.
+    pub incomplete: u64,
+}
+
+impl KeyedChanges {
+    fn add(&mut self, more: &KeyedChanges) {
+        self.inserted += more.inserted;
+        self.updated += more.updated;
+        self.deleted += more.deleted;
+        self.unchanged += more.unchanged;
+        self.outdated += more.outdated;
+        self.incomplete += more.incomplete;
+    }
 }
 
 impl Loader<'_> {
@@ -165,16 +194,13 @@ impl Loader<'_> {
         selection: Selection,
     ) -> Result<LoadReport> {
         self.complete(stored)?;
-        let report = match &stored.folded {
-            Some(folded) => keyed::load(
-                self,
-                &mut stored.appended,
-                folded,
-                &stored.rejected,
-                inputs,
-                selection,
-            )?,
-            None => events::load(self, &mut stored.appended, &stored.rejected, inputs, selection)?,
+        let Stored { appended, rejected, folded } = stored;
+        let is_log = self.table.is_feed() && self.on_change(selection) != Some(OnChange::Replace);
+        let report = match folded.as_deref() {
+            Some(folded) if !is_log => {
+                keyed::load(self, appended, folded, rejected, inputs, selection)?
+            }
+            folded => events::load(self, appended, folded, rejected, inputs, selection)?,
         };
         self.complete(stored)?;
         Ok(report)
@@ -183,7 +209,10 @@ impl Loader<'_> {
     /// Makes the commits that follow from the last load's, which a crash may have cut off.
     pub fn complete(&self, stored: &mut Stored) -> Result<()> {
         rejects::complete_pair(&stored.appended, &mut stored.rejected)?;
-        stored.folded.as_mut().map_or(Ok(()), |folded| keyed::fold(self, &stored.appended, folded))
+        stored
+            .folded
+            .as_mut()
+            .map_or(Ok(()), |folded| keyed::complete(self, &stored.appended, folded))
     }
 
     fn on_change(&self, selection: Selection) -> Option<OnChange> {

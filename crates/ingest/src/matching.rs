@@ -72,7 +72,7 @@ pub(crate) fn plan(
 }
 
 fn is_log(loader: &Loader) -> bool {
-    loader.table.input.format.is_some_and(Format::is_log)
+    loader.table.input.format.is_some_and(Format::is_log) || loader.table.is_feed()
 }
 
 impl Matcher<'_> {

@@ -61,6 +61,11 @@ impl Loader<'_> {
     /// Stores the rejected records that now pass. The others stay, with today's reason.
     pub fn replay(&self, stored: &mut Stored) -> Result<ReplayReport> {
         self.complete(stored)?;
+        ensure!(
+            self.table.replica.is_none(),
+            "`{name}` is a copy, and its source may have changed since\nhelp: copy it again with `penstock run --resnapshot {name}`",
+            name = self.table.name
+        );
         let (table, rejected) = (&*stored.appended, &*stored.rejected);
         let maker = RowMaker::new(self.table, self.rules, table, rejected);
         let [rows, left] = [table, rejected].map(|it| TableWriter::new(it, &it.spec));
@@ -113,7 +118,7 @@ impl Loader<'_> {
         }
         let mut commit = table.begin("REPLAY");
         match upserts {
-            Some(upserts) => upserts.write(self, stored, &mut commit)?,
+            Some(upserts) => upserts.write(self, stored, &maker, &mut commit)?,
             None => {
                 Written { files: commit.add, touched: commit.changed } =
                     rows.finish(self.threads)?

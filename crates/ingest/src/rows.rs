@@ -1,5 +1,7 @@
 //! Decoded columns to the rows that are stored: rules applied, hidden columns added.
 
+mod changes;
+
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -14,9 +16,7 @@ use penstock_store::{Snapshot, instants};
 use penstock_timeline::{Instant, NULL_TIME, Zone};
 
 use crate::{Failures, RowRules};
-
-pub(crate) const UPSERT: &str = "upsert";
-pub(crate) const DELETE: &str = "delete";
+use changes::Changes;
 
 pub(crate) struct RowMaker<'a> {
     pub table: &'a Table,
@@ -67,12 +67,17 @@ impl<'a> RowMaker<'a> {
         from: &Provenance,
     ) -> Result<(RecordBatch, Vec<Reject>)> {
         let (table, rows) = (self.table, decoded.rows());
-        let (declared, mut failures) = self.rules.apply(&decoded.columns, &decoded.absent)?;
+        let mut changes = Changes::of(table, &decoded);
+        let (declared, mut failures) =
+            self.rules.apply(&decoded.columns, &decoded.absent, &mut changes.unchanged)?;
+        changes.review(&declared, &mut failures);
         failures.extend(failed);
         self.check_times(&declared, &mut failures);
         let added = self.schema.fields()[declared.len()..].iter().map(|field| {
             match field.name().as_str() {
-                hidden::OPERATION => repeat_text(UPSERT, rows),
+                hidden::OPERATION => changes.operations(),
+                hidden::CHANGED_AT => changes.times(&declared, field, self.zone),
+                hidden::POSITION if let Some(positions) = changes.positions() => positions,
                 hidden::INGESTED_AT => self.now(field, rows),
                 hidden::SOURCE => repeat_text(from.source, rows),
                 hidden::EXTRA => decoded.extra.clone(),

@@ -23,6 +23,7 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
         let spec = TableSpec::new(Arc::new(Schema::new(fields)), time);
         TableSpec { description: table.comment.clone(), comments: comments.collect(), ..spec }
     };
+    let position = table.is_debezium().then_some((hidden::POSITION, Text));
     let added = [
         table.is_keyed().then_some((hidden::OPERATION, Text)),
         Some((hidden::INGESTED_AT, Timestamp)),
@@ -31,6 +32,9 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
         table.input.keep_raw.then_some((hidden::RAW, Text)),
         Some((hidden::LOAD, BigInt)),
         table.input.keep_raw.then_some((hidden::HEADER, Text)),
+        table.is_keyed().then_some((hidden::SEQUENCE, BigInt)),
+        table.is_keyed().then_some((hidden::CHANGED_AT, Timestamp)),
+        position.clone(),
     ];
     let added = added.into_iter().flatten().collect();
     let rejected = [
@@ -47,7 +51,7 @@ pub fn specs(table: &Table, zone: Zone) -> Vec<(Name, TableSpec)> {
     let rejected = TableSpec::new(rejected, Some(REJECTED_AT));
     let specs = if table.is_keyed() {
         let key = table.key.iter().map(|&at| table.columns[at].member.name.clone()).collect();
-        let folded = TableSpec { key, ..declared(Vec::new(), table.time_column()) };
+        let folded = TableSpec { key, ..declared(Vec::from_iter(position), table.time_column()) };
         vec![declared(added, Some(hidden::INGESTED_AT)), rejected, folded]
     } else {
         vec![declared(added, table.time_column()), rejected]

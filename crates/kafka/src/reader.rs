@@ -33,6 +33,8 @@ pub struct Reader {
     consumer: BaseConsumer<Complaints>,
     surveyor: Surveyor,
     registry: Option<Registry>,
+    is_avro: bool,
+    reads_keys: bool,
     topic: String,
     topic_id: String,
     cursors: BTreeMap<i32, Cursor>,
@@ -57,7 +59,12 @@ impl Reader {
         let survey = surveyor.survey_patiently()?;
         let mut reader = Reader {
             consumer: config.create_with_context(Complaints::default()).map_err(refusal)?,
-            registry: subscription.is_avro.then(|| Registry::new(connection, root)).transpose()?,
+            registry: (subscription.is_avro
+                || subscription.may_be_avro && connection.schema_registry.is_some())
+            .then(|| Registry::new(connection, root))
+            .transpose()?,
+            is_avro: subscription.is_avro,
+            reads_keys: subscription.reads_keys,
             surveyor,
             topic: topic.to_string(),
             topic_id: survey.topic_id.clone(),
@@ -183,7 +190,8 @@ impl Reader {
     }
 
     fn gather(&mut self) -> Result<()> {
-        let (started, mut bytes, mut json) = (Instant::now(), 0, Vec::new());
+        let (started, mut bytes, mut json, mut key_json) =
+            (Instant::now(), 0, Vec::new(), Vec::new());
         let is_nearly_there =
             self.goal_at.is_some() && self.cursors.values().all(Cursor::has_reached_goal);
         let mut patience = if is_nearly_there { Duration::ZERO } else { BATCH_TIME };
@@ -197,7 +205,14 @@ impl Reader {
                 Ok(message) => {
                     let Some(cursor) = self.cursors.get_mut(&message.partition()) else { continue };
                     let mut read = essentials(&message);
-                    let fault = match self.registry.as_mut().filter(|_| !read.value.is_empty()) {
+                    if let Some((registry, key)) =
+                        self.registry.as_mut().zip(read.key).filter(|_| self.reads_keys)
+                        && registry.write_json(key, &mut key_json)?.is_ok()
+                    {
+                        read.key = Some(&key_json);
+                    }
+                    let is_avro = read.value.first().is_some_and(|it| *it == 0 || self.is_avro);
+                    let fault = match self.registry.as_mut().filter(|_| is_avro) {
                         Some(registry) => registry
                             .write_json(read.value, &mut json)?
                             .map(|()| read.value = &json)

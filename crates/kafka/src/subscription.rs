@@ -50,6 +50,10 @@ pub struct Subscription {
     pub group: String,
     pub start: Start,
     pub is_avro: bool,
+    /// A key or value that starts as Avro does is read as that, if there is a registry.
+    pub may_be_avro: bool,
+    /// Keys that are Avro become JSON too.
+    pub reads_keys: bool,
 }
 
 impl Subscription {

@@ -110,8 +110,9 @@ impl Writer {
                     key: PLACE_HEADER,
                     value: Some(&format!("{}-{}", place.start, place.end)),
                 });
-            let mut record =
-                BaseRecord::with_opaque_to(topic, report.clone()).payload(*value).headers(headers);
+            let mut record = BaseRecord::with_opaque_to(topic, report.clone()).headers(headers);
+            // A tombstone has no value at all.
+            record.payload = Some(*value).filter(|it| !it.is_empty());
             (record.key, record.timestamp) = (key.as_deref(), *timestamp);
             while let Err((error, returned)) = producer.send(record) {
                 if error.rdkafka_error_code() != Some(RDKafkaErrorCode::QueueFull) {

@@ -32,6 +32,9 @@ pub enum Command {
     Init {
         /// JSON, CSV, Parquet, Avro or log files, plain, gzip or zstd
         files: Vec<PathBuf>,
+        /// Define a live copy of each table in this PostgreSQL database instead
+        #[arg(long, value_name = "URL", conflicts_with = "files")]
+        from: Option<String>,
     },
     /// Check the project; show what `run` would change and what a new event costs each view
     Plan {
@@ -41,7 +44,7 @@ pub enum Command {
         #[arg(long)]
         offline: bool,
     },
-    /// Apply the definitions, load new files and messages, and refresh what is stale
+    /// Apply the definitions, load new files, messages and changes, and refresh what is stale
     Run {
         /// Believe a clock that has jumped far ahead, so that closing and expiry go on
         #[arg(long)]
@@ -49,6 +52,9 @@ pub enum Command {
         /// Delete the data of a table or view that is no longer defined; may be repeated
         #[arg(long, value_name = "NAME")]
         drop: Vec<String>,
+        /// Copy a PostgreSQL table again, or all tables of a connection; may be repeated
+        #[arg(long, value_name = "NAME")]
+        resnapshot: Vec<String>,
     },
     /// Run continuously, and take events and queries over HTTP
     Serve(Serve),

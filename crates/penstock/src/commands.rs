@@ -18,6 +18,7 @@ pub enum Order {
     Run {
         trusts_clock: bool,
         drops: Vec<String>,
+        resnapshots: Vec<String>,
     },
     /// Paths are absolute. Those that are marked hold the copy of a stream.
     Load {
@@ -85,8 +86,8 @@ impl Order {
             Ok(Outcome { stderr, has_failed: report.failures().count() > 0, ..Outcome::default() })
         };
         match self {
-            Order::Run { trusts_clock, drops } => {
-                reporting(executor.run(trusts_clock, &drops, progress)?)
+            Order::Run { trusts_clock, drops, resnapshots } => {
+                reporting(executor.run(trusts_clock, &drops, &resnapshots, progress)?)
             }
             Order::Load { table, files, append, replace } => {
                 let source = |(path, is_copy)| {

@@ -50,8 +50,11 @@ pub fn run(demo: &Demo, host: &Host) -> Result<bool> {
         return Ok(true);
     }
     std::env::set_current_dir(folder)?;
-    let succeeded =
-        crate::order(Order::Run { trusts_clock: false, drops: Vec::new() }, None, host)?;
+    let succeeded = crate::order(
+        Order::Run { trusts_clock: false, drops: Vec::new(), resnapshots: Vec::new() },
+        None,
+        host,
+    )?;
     eprintln!("\n{}\n", example.queries.report);
     Backend::Own(Engine::open(Path::new("."), None, Access::Read, host)?.into())
         .answer(example.queries.report, Output::default())?;

@@ -46,13 +46,14 @@ impl Executor<'_> {
         &self,
         trusts_clock: bool,
         drops: &[String],
+        resnapshots: &[String],
         progress: &dyn Progress,
     ) -> Result<RunReport> {
         let first = |engine: &Engine| {
             trusts_clock.then(|| engine.trust_clock());
             (!drops.is_empty()).then(|| engine.drop_undefined(drops)).transpose()?;
             drops.iter().for_each(|name| progress.say(&show::text([format!("{name}: dropped")])));
-            Ok(())
+            engine.resnapshot(resnapshots)
         };
         match self {
             Executor::Own(engine) => first(engine).and_then(|()| engine.run(progress)),

@@ -67,7 +67,10 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
     let open = |access| Engine::open(root, env, access, &host);
     match command {
         Command::Demo(demo) => return demo::run(&demo, &host),
-        Command::Init { files } => show::started(&penstock_engine::init(root, &files, &host)?),
+        Command::Init { from: Some(url), .. } => {
+            show::copied(&penstock_engine::init_from(root, &url)?)
+        }
+        Command::Init { files, .. } => show::started(&penstock_engine::init(root, &files, &host)?),
         Command::Serve(options) => {
             serve::run(&options, env, &host, tracing::Level::INFO, |_| Ok(()))?
         }
@@ -80,8 +83,12 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
                 format.render(&plan, || show::plan(&plan, engine.zone(), offline))?.as_bytes(),
             )?;
         }
-        Command::Run { trust_clock, drop } => {
-            return order(Order::Run { trusts_clock: trust_clock, drops: drop }, env, &host);
+        Command::Run { trust_clock, drop, resnapshot } => {
+            return order(
+                Order::Run { trusts_clock: trust_clock, drops: drop, resnapshots: resnapshot },
+                env,
+                &host,
+            );
         }
         Command::Backfill(backfill) => return order(Order::Backfill(backfill), env, &host),
         Command::Rollback { view, undo } => {

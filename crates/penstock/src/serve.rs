@@ -8,6 +8,8 @@ use penstock_engine::{Host, Service, Stop};
 use penstock_project::Project;
 use penstock_server::Door;
 use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use crate::arguments::{LogFormat, Serve};
 use crate::control::Socket;
@@ -54,13 +56,15 @@ pub fn run<T>(
 
 pub fn start_logs(format: Option<LogFormat>, level: Level) {
     let is_terminal = io::stderr().is_terminal();
-    let logs = tracing_subscriber::fmt()
+    let logs = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
-        .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false);
+    // That library logs each message, and errors that it also returns.
+    let wanted = Targets::new().with_default(level).with_target("pg_walstream", LevelFilter::OFF);
+    let wanted = tracing_subscriber::registry().with(wanted);
     match format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
-        LogFormat::Text => logs.with_ansi(is_terminal).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
+        LogFormat::Text => wanted.with(logs.with_ansi(is_terminal)).init(),
+        LogFormat::Json => wanted.with(logs.json().flatten_event(true)).init(),
     }
 }

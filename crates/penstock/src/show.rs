@@ -6,7 +6,7 @@ mod plan;
 mod run;
 mod status;
 
-use penstock_engine::{AuditStatus, Caveat, Expiry, Open, Span, Started};
+use penstock_engine::{AuditStatus, Caveat, Copied, Expiry, Open, Span, Started};
 use penstock_timeline::Zone;
 
 pub use changes::{backfill, replay, rollback};
@@ -41,6 +41,12 @@ pub fn started(tables: &[Started]) {
             "Started a project. Edit events.sql, or add a table with `penstock init FILE`."
         ),
     }
+}
+
+pub fn copied(database: &Copied) {
+    eprintln!("{}: copies of {}", database.file, count(database.tables as u64, "table"));
+    database.notes.iter().for_each(|note| eprintln!("  {}", printable(note)));
+    eprintln!("Next: remove the tables and columns that you do not need, then `penstock run`.");
 }
 
 pub fn caveats(caveats: &[Caveat], zone: Zone) -> String {

@@ -9,13 +9,14 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 
-use crate::{Diagnostic, Format, SETTINGS_FILE, Settings, SourceFile, Table, Topic};
+use crate::{Diagnostic, Format, Replica, SETTINGS_FILE, Settings, Site, SourceFile, Table, Topic};
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Connection {
     Kafka(Box<KafkaConnection>),
     Penstock(PenstockConnection),
+    Postgres(PostgresConnection),
 }
 
 /// Secrets stay `${VARIABLE}` references until a connection is made, as few commands need them.
@@ -61,6 +62,16 @@ pub struct PenstockConnection {
     pub tls_ca: Option<PathBuf>,
 }
 
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PostgresConnection {
+    pub url: String,
+    /// In the address, one would have to be percent-encoded.
+    pub password: Option<String>,
+    pub slot: Option<String>,
+    pub publication: Option<String>,
+}
+
 /// They may hold secrets.
 impl std::fmt::Debug for Connection {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -85,21 +96,36 @@ fn properties<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, St
 }
 
 impl Settings {
+    fn connection(&self, name: &str, site: &Site) -> Result<&Connection, Diagnostic> {
+        self.connections.get(name).ok_or_else(|| {
+            site.error(format!("{SETTINGS_FILE} has no [connections.{name}] section"))
+                .suggest(name, self.connections.keys())
+        })
+    }
+
     /// The connection that a table reads its topic from.
-    pub fn kafka(&self, topic: &Topic) -> Result<&KafkaConnection, Diagnostic> {
-        match self.connections.get(&topic.source) {
-            Some(Connection::Kafka(connection)) => Ok(connection),
-            Some(_) => Err(topic
-                .site
-                .error(format!("the connection `{}` is not of type kafka", topic.source))),
-            None => Err(topic
-                .site
-                .error(format!("{SETTINGS_FILE} has no [connections.{}] section", topic.source))
-                .suggest(&topic.source, self.connections.keys())),
+    pub fn kafka(
+        &self,
+        Topic { source, site, .. }: &Topic,
+    ) -> Result<&KafkaConnection, Diagnostic> {
+        match self.connection(source, site)? {
+            Connection::Kafka(connection) => Ok(connection),
+            _ => Err(site.error(format!("the connection `{source}` is not of type kafka"))),
+        }
+    }
+
+    pub fn postgres(
+        &self,
+        Replica { source, site, .. }: &Replica,
+    ) -> Result<&PostgresConnection, Diagnostic> {
+        match self.connection(source, site)? {
+            Connection::Postgres(connection) => Ok(connection),
+            _ => Err(site.error(format!("the connection `{source}` is not of type postgres"))),
         }
     }
 
     pub(crate) fn check_source(&self, table: &Table) -> Result<(), Diagnostic> {
+        table.replica.as_ref().map(|replica| self.postgres(replica)).transpose()?;
         let Some(topic) = &table.topic else { return Ok(()) };
         match self.kafka(topic)?.schema_registry.is_none()
             && table.input.format == Some(Format::Avro)

@@ -48,7 +48,8 @@ impl Definitions {
             }
         }
         audits.into_iter().try_for_each(|(view, audit)| attach(audit, &view, &mut views))?;
-        Ok(Definitions { tables, views: order::by_dependency(views)? })
+        let histories = tables.iter().filter(|it| it.is_keyed()).map(Table::history);
+        Ok(Definitions { views: histories.chain(order::by_dependency(views)?).collect(), tables })
     }
 
     pub fn table(&self, name: &Name) -> Option<&Table> {

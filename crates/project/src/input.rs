@@ -19,6 +19,8 @@ pub struct InputOptions {
     pub time_format: Option<String>,
     pub year: Option<i32>,
     pub keep_raw: bool,
+    /// For Debezium without schemas: whether a decimal in quotes is digits, or else base64.
+    pub decimals_are_digits: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +32,11 @@ pub enum Format {
     Syslog,
     Regex,
     Avro,
+    Debezium,
 }
 
 impl Format {
-    pub const NAMES: [(&str, Format); 7] = [
+    pub const NAMES: [(&str, Format); 8] = [
         ("json", Format::Json),
         ("csv", Format::Csv),
         ("parquet", Format::Parquet),
@@ -41,6 +44,7 @@ impl Format {
         ("syslog", Format::Syslog),
         ("regex", Format::Regex),
         ("avro", Format::Avro),
+        ("debezium", Format::Debezium),
     ];
 
     /// The format that a file's name gives, looking past endings such as `.1.gz`.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 pub use audit::{Audit, AuditRule};
 pub use cases::{Case, CaseRows};
-pub use connection::{Connection, KafkaConnection, PenstockConnection, Sasl};
+pub use connection::{Connection, KafkaConnection, PenstockConnection, PostgresConnection, Sasl};
 pub use definitions::Definitions;
 pub use diagnostic::{Diagnostic, Site, SourceFile, closest};
 pub use dialect::SqlDialect;
@@ -34,7 +34,7 @@ pub use options::Retention;
 pub use order::relations_read;
 pub use script::{Dependency, Script};
 pub use settings::{HttpSettings, Settings, byte_size};
-pub use table::{Column, Metadata, Table, Topic, hidden};
+pub use table::{Column, HISTORY_MARK, Metadata, Replica, Table, Topic, hidden};
 pub use types::{ColumnType, Member};
 pub use view::View;
 

@@ -56,6 +56,16 @@ impl Name {
         Name::new(Some(&self.schema), self.name.strip_suffix("_live").unwrap_or(&self.name))
     }
 
+    pub fn history(&self) -> Name {
+        Name::new(Some(&self.schema), &format!("{}_history", self.name))
+    }
+
+    /// The changes that `NAME_history` is made from.
+    pub fn history_source(&self) -> Name {
+        Name::new(Some(&self.schema), self.name.strip_suffix("_history").unwrap_or(&self.name))
+            .changes()
+    }
+
     pub fn changes(&self) -> Name {
         Name::new(Some(&self.schema), &format!("{}_changes", self.name))
     }

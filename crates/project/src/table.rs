@@ -1,4 +1,6 @@
+mod history;
 mod input_options;
+mod replica;
 mod topic;
 
 use penstock_timeline::{DAY, MINUTE};
@@ -10,7 +12,9 @@ use crate::{
     ColumnType, Diagnostic, Format, InputOptions, MaxRejected, Member, Name, OnChange, Retention,
     Site, normalize,
 };
+pub use history::HISTORY_MARK;
 use input_options::{file_patterns, input_options, max_rejected};
+pub use replica::Replica;
 pub use topic::{Metadata, Topic};
 
 /// The columns that Penstock adds to tables. `SELECT *` leaves them out.
@@ -25,7 +29,14 @@ pub mod hidden {
     pub const RAW_BYTES: &str = "_raw_bytes";
     /// The header that a CSV record came under, so that it can be read again.
     pub const HEADER: &str = "_header";
-    pub const ALL: [&str; 7] = [INGESTED_AT, SOURCE, EXTRA, RAW, LOAD, RAW_BYTES, HEADER];
+    /// The order of a keyed table's changes within one `_load`.
+    pub const SEQUENCE: &str = "_sequence";
+    /// When a change was made at its source, if that is known.
+    pub const CHANGED_AT: &str = "_changed_at";
+    /// Where a change is in its database's log.
+    pub const POSITION: &str = "_position";
+    pub const ALL: [&str; 10] =
+        [INGESTED_AT, SOURCE, EXTRA, RAW, LOAD, RAW_BYTES, HEADER, SEQUENCE, CHANGED_AT, POSITION];
     /// In a keyed table's changes: `upsert` or `delete`. It is not hidden.
     pub const OPERATION: &str = "_op";
 }
@@ -41,8 +52,11 @@ pub struct Table {
     pub key: Vec<usize>,
     /// The position of the time column.
     pub time: Option<usize>,
+    /// The position of the column that orders a key's changes.
+    pub version: Option<usize>,
     pub files: Vec<String>,
     pub topic: Option<Topic>,
+    pub replica: Option<Replica>,
     pub input: InputOptions,
     pub on_change: Option<OnChange>,
     pub max_rejected: MaxRejected,
@@ -88,9 +102,27 @@ impl Table {
         !self.key.is_empty()
     }
 
+    pub fn is_debezium(&self) -> bool {
+        self.input.format == Some(Format::Debezium)
+    }
+
+    /// Its input is the change log of a database.
+    pub fn is_feed(&self) -> bool {
+        self.is_debezium() || self.replica.is_some()
+    }
+
+    /// The column by which an older change loses to a newer one, whichever arrives last.
+    pub fn ordered_by(&self) -> Option<&str> {
+        let version = self.version.map(|at| self.columns[at].member.name.as_str());
+        version.or(self.is_debezium().then_some(hidden::POSITION))
+    }
+
     /// A keyed table whose `files` are its whole content.
     pub fn is_its_files(&self) -> bool {
-        self.is_keyed() && !self.files.is_empty() && self.on_change != Some(OnChange::Append)
+        self.is_keyed()
+            && !self.is_feed()
+            && !self.files.is_empty()
+            && self.on_change != Some(OnChange::Append)
     }
 
     /// The Delta tables behind it: the one that is appended to, the rejects, and if it is keyed
@@ -121,8 +153,10 @@ impl Table {
             checks: Vec::new(),
             key: Vec::new(),
             time,
+            version: None,
             files: Vec::new(),
             topic: None,
+            replica: None,
             input: InputOptions::default(),
             on_change: None,
             max_rejected: MaxRejected::default(),
@@ -143,19 +177,20 @@ impl Table {
     ) -> Result<Self, Diagnostic> {
         let micros = |setting: &Setting| Ok(setting.period()?.nominal());
         let on_change = [("append", OnChange::Append), ("replace", OnChange::Replace)];
-        let time = options.take("time");
+        let (time, version) = (options.take("time"), options.take("version"));
+        let max_future = options.read("max_future", micros)?;
         let retention = options.read("retention", Retention::read)?;
         let rejected_retention = options.read("rejected_retention", Retention::read)?;
         let plain = Table::of_members(name, &site, Vec::new(), None);
         let mut table = Table {
             files: options.read("files", file_patterns)?.unwrap_or_default(),
+            replica: Replica::read(&mut options)?,
             topic: Topic::read(&mut options)?,
             input: input_options(&mut options)?,
             on_change: options.read("on_change", |setting| setting.one_of(&on_change))?,
             max_rejected: options.read("max_rejected", max_rejected)?.unwrap_or_default(),
             wait: options.read("wait", micros)?.unwrap_or(plain.wait),
             source_timeout: options.read("source_timeout", micros)?.unwrap_or(plain.source_timeout),
-            max_future: options.read("max_future", micros)?.unwrap_or(plain.max_future),
             rejected_retention: rejected_retention.or(retention.clone()),
             retention,
             comment: options.take("comment").map(|setting| setting.value),
@@ -172,6 +207,20 @@ impl Table {
         {
             table.set_time(&setting)?;
         }
+        // A copy of a database must hold whatever dates the database does.
+        let usual = if table.is_feed() { i64::MAX } else { table.max_future };
+        table.max_future = max_future.unwrap_or(usual);
+        version.map(|setting| table.set_version(&setting)).transpose()?;
+        if table.is_feed() && !table.is_keyed() {
+            return Err(table
+                .site
+                .error(format!(
+                    "`{}` takes a database's changes, so it needs a primary key",
+                    table.name
+                ))
+                .help("declare the source table's key with PRIMARY KEY"));
+        }
+        table.replica.iter().try_for_each(|replica| replica.check(&table))?;
         if let Some(retention) = table.retention.as_ref().filter(|_| table.is_keyed()) {
             return Err(retention
                 .site
@@ -281,6 +330,23 @@ impl Table {
         }
         self.time = Some(at);
         Ok(())
+    }
+
+    fn set_version(&mut self, setting: &Setting) -> Result<(), Diagnostic> {
+        use ColumnType::{BigInt, Date, Int, SmallInt, Timestamp, TinyInt};
+        let at = self.position(&setting.value, &setting.value_site)?;
+        let Member { name, kind, .. } = &self.columns[at].member;
+        let why = match kind {
+            _ if !self.is_keyed() => "the table has no primary key".into(),
+            _ if self.is_feed() => "the database's own log orders these changes".into(),
+            _ if self.key.contains(&at) => format!("`{name}` is part of the key"),
+            TinyInt | SmallInt | Int | BigInt | Date | Timestamp => {
+                (self.version, self.columns[at].not_null) = (Some(at), true);
+                return Ok(());
+            }
+            _ => format!("`{name}` is {kind}, not an integer, TIMESTAMP or DATE"),
+        };
+        Err(setting.invalid(why))
     }
 
     fn position(&self, name: &str, site: &Site) -> Result<usize, Diagnostic> {

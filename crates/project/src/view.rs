@@ -23,22 +23,17 @@ pub struct View {
     pub final_after: Option<(Period, Site)>,
     /// Where `refresh = 'incremental'` stands.
     pub must_be_incremental: Option<Site>,
+    /// The inputs whose changes leave published intervals as they are.
+    pub ignore_changes: Option<(Vec<Name>, Site)>,
 }
 
 impl View {
-    pub(crate) fn from_syntax(
-        name: Name,
-        site: Site,
-        materialized: bool,
-        query: Box<Query>,
-        mut options: Options,
-        root: &std::path::Path,
-    ) -> Result<Self, Diagnostic> {
-        let mut view = View {
-            comment: options.take("comment").map(|setting| setting.value),
+    pub(crate) fn plain(name: Name, site: Site, query: Box<Query>) -> Self {
+        View {
+            comment: None,
             name,
             site,
-            materialized,
+            materialized: false,
             query,
             time: None,
             every: None,
@@ -48,7 +43,25 @@ impl View {
             rebuild_from: None,
             final_after: None,
             must_be_incremental: None,
-        };
+            ignore_changes: None,
+        }
+    }
+
+    /// It comes with a keyed table, and no file defines it.
+    pub fn is_history(&self) -> bool {
+        self.name.name.ends_with("_history")
+    }
+
+    pub(crate) fn from_syntax(
+        name: Name,
+        site: Site,
+        materialized: bool,
+        query: Box<Query>,
+        mut options: Options,
+        root: &std::path::Path,
+    ) -> Result<Self, Diagnostic> {
+        let comment = options.take("comment").map(|setting| setting.value);
+        let mut view = View { comment, materialized, ..View::plain(name, site, query) };
         if !materialized {
             return options.finish("view that is not materialized").map(|()| view);
         }
@@ -61,6 +74,9 @@ impl View {
         view.must_be_incremental = options
             .read("refresh", |it| Ok(it.one_of(&modes)?.then(|| it.value_site.clone())))?
             .flatten();
+        view.ignore_changes = options.take("ignore_changes").map(|it| {
+            (it.value.split(',').map(|name| Name::parse(name.trim())).collect(), it.value_site)
+        });
         view.audits = Audit::of_options(&view.name, &mut options)?;
         view.script = Script::of_options(&mut options, root)?;
         options.finish("materialized view").map(|()| view)

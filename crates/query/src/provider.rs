@@ -13,12 +13,14 @@ use datafusion::common::stats::Precision;
 use datafusion::common::{Column, DFSchema, DataFusionError, Result, ScalarValue, Statistics};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::datasource::physical_plan::parquet::ParquetRowSelection;
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::{TableType, provider_as_source, source_as_provider};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan};
+use datafusion::parquet::arrow::arrow_reader::RowSelection;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::union::UnionExec;
@@ -87,11 +89,17 @@ impl StoredTable {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         // Joins build their hash table on the side with fewer rows.
-        let rows = files.iter().map(|file| file.rows as usize).sum();
+        let rows =
+            files.iter().map(|file| file.rows as usize - self.pinned.outdated(file).len()).sum();
         let statistics =
             Statistics::new_unknown(&self.schema).with_num_rows(Precision::Exact(rows));
         let located = files.iter().map(|file| {
-            PartitionedFile::new(self.pinned.snapshot.path(file).to_string(), file.bytes)
+            let located =
+                PartitionedFile::new(self.pinned.snapshot.path(file).to_string(), file.bytes);
+            match self.pinned.outdated(file) {
+                [] => located,
+                outdated => located.with_extension(all_but(outdated, file.rows as usize)),
+            }
         });
         let source = Arc::new(ParquetSource::new(self.schema.clone()));
         let config = FileScanConfigBuilder::new(ObjectStoreUrl::parse(LAKE_URL)?, source)
@@ -175,6 +183,13 @@ impl TableProvider for StoredTable {
         }
         UnionExec::try_new(vec![stored, MemorySourceConfig::try_new_exec(&[tail], schema, None)?])
     }
+}
+
+fn all_but(positions: &[u32], rows: usize) -> ParquetRowSelection {
+    let starts = [0].into_iter().chain(positions.iter().map(|it| *it as usize + 1));
+    let ends = positions.iter().map(|it| *it as usize).chain([rows]);
+    RowSelection::from_consecutive_ranges(starts.zip(ends).map(|(start, end)| start..end), rows)
+        .into()
 }
 
 fn chosen<'a, T>(items: &'a [T], flags: &[bool]) -> impl Iterator<Item = &'a T> {

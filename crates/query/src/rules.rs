@@ -12,7 +12,7 @@ use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::{Expr, ExprSchemable, cast};
 use datafusion::physical_plan::PhysicalExpr;
 use datafusion::sql::sqlparser::ast::{self, Spanned};
-use penstock_ingest::{Failures, RowRules};
+use penstock_ingest::{Failures, RowRules, Unchanged};
 use penstock_project::{Diagnostic, Table};
 use penstock_store::type_name;
 
@@ -95,6 +95,31 @@ impl Rules {
 
     fn batch(&self, columns: &[ArrayRef]) -> Result<RecordBatch> {
         Ok(RecordBatch::try_new(self.schema.clone(), columns.into())?)
+    }
+
+    /// A column that is generated from unchanged values alone is unchanged too.
+    fn carry_over(
+        &self,
+        column: usize,
+        rule: &Rule,
+        unchanged: &mut Unchanged,
+        failures: &mut Failures,
+    ) {
+        for (row, left_out) in unchanged {
+            let Some(&missing) = rule.reads.iter().find(|it| left_out.contains(it)) else {
+                continue;
+            };
+            if rule.reads.iter().all(|it| left_out.contains(it)) {
+                left_out.push(column);
+                continue;
+            }
+            let [name, missing] = [column, missing].map(|at| self.schema.field(at).name());
+            let why = format!(
+                "column `{name}` needs `{missing}`, which this change leaves out as unchanged; \
+                 give the source table REPLICA IDENTITY FULL"
+            );
+            failures.insert(*row, why);
+        }
     }
 
     fn check_failure(&self, check: &Rule, columns: &[ArrayRef], row: usize) -> String {
@@ -184,6 +209,7 @@ impl RowRules for Rules {
         &self,
         given: &[ArrayRef],
         absent: &[Option<BooleanBuffer>],
+        unchanged: &mut Unchanged,
     ) -> anyhow::Result<(Vec<ArrayRef>, Failures)> {
         let (rows, mut failures) = (given[0].len(), Failures::new());
         let mut given = given.iter().zip(absent);
@@ -205,9 +231,11 @@ impl RowRules for Rules {
         for (at, rules) in self.columns.iter().enumerate() {
             if let Some(generated) = &rules.generated {
                 columns[at] = generated.evaluate(&self.batch(&columns)?, 0, &mut failures)?;
+                self.carry_over(at, generated, unchanged, &mut failures);
             }
             let nulls = columns[at].nulls().filter(|_| rules.not_null).map(|nulls| !nulls.inner());
-            for row in nulls.iter().flat_map(BooleanBuffer::set_indices) {
+            let is_given = |row: &usize| unchanged.get(row).is_none_or(|it| !it.contains(&at));
+            for row in nulls.iter().flat_map(BooleanBuffer::set_indices).filter(is_given) {
                 let name = self.schema.field(at).name();
                 failures
                     .entry(row)
@@ -217,8 +245,14 @@ impl RowRules for Rules {
         for check in &self.checks {
             let verdicts = check.evaluate(&self.batch(&columns)?, 0, &mut failures)?;
             let verdicts = verdicts.as_boolean();
+            let is_known = |row| {
+                unchanged.get(&row).is_none_or(|it| !it.iter().any(|at| check.reads.contains(at)))
+            };
             // As in SQL, NULL passes.
-            for row in (!verdicts.values()).set_indices().filter(|&row| verdicts.is_valid(row)) {
+            for row in (!verdicts.values())
+                .set_indices()
+                .filter(|&row| verdicts.is_valid(row) && is_known(row))
+            {
                 failures.entry(row).or_insert_with(|| self.check_failure(check, &columns, row));
             }
         }

@@ -34,6 +34,9 @@ impl Destination {
     fn open(connection: &Connection, settings: &Settings) -> Result<Self> {
         let expand = |text: &String| expand_variables(text).map_err(Error::msg);
         Ok(match connection {
+            Connection::Postgres(_) => {
+                anyhow::bail!("a route leads to a connection of type penstock or kafka")
+            }
             Connection::Kafka(kafka) => {
                 Destination::Kafka(Writer::new(kafka, &settings.root)?.into())
             }

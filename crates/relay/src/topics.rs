@@ -41,6 +41,8 @@ pub(crate) fn carry(relay: Arc<Relay>, settings: &Settings, source: &SourceSetti
         group: source.group.clone().unwrap_or(format!("penstock-relay-{table}")),
         start,
         is_avro: source.format.is_some(),
+        may_be_avro: false,
+        reads_keys: false,
     };
     subscription.check().with_context(|| format!("in the connection `{}`", source.source))?;
     let mut carrier = Carrier {

@@ -7,14 +7,13 @@ use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use futures::executor::block_on;
-use penstock_engine::{Caller, Cost, Engine, Parcel, Receipt, Refusal};
+use penstock_engine::{Engine, Parcel, Receipt, Refusal, is_quick};
 use penstock_wire::bundle;
 
 use crate::Shared;
 use crate::failure::{Code, Failure};
 use crate::posted::{self, Posted};
 
-pub(crate) const MAX_AWAITING_COMMIT: usize = 256;
 const SMALL_BUNDLE_BYTES: usize = 8 << 10;
 
 pub(crate) async fn receive(
@@ -26,7 +25,7 @@ pub(crate) async fn receive(
     let (posted, share) = posted::read(&headers, body, &shared.bodies).await?;
     let (mut engine, share) = (shared.service.engine(), Arc::new(share));
     loop {
-        match ingest(&shared, &engine, &table, (posted.clone(), share.clone())).await? {
+        match ingest(&engine, &table, (posted.clone(), share.clone())).await? {
             Ok(receipt) => return Ok(Json(receipt)),
             Err(Refusal::Closed) => engine = shared.service.engine_after(&engine).await,
             Err(refusal) => return Err(explain(refusal, &engine)),
@@ -36,7 +35,6 @@ pub(crate) async fn receive(
 
 /// The request's share of memory goes with it, as the work goes on if its sender gives up.
 async fn ingest(
-    shared: &Shared,
     engine: &Arc<Engine>,
     table: &str,
     (posted, share): (Posted, impl Send + 'static),
@@ -49,27 +47,16 @@ async fn ingest(
         (Posted::Events(request), _) | (_, Some([Parcel::Events(request)])) => Some(request),
         _ => None,
     };
-    let cost = engine.cost(table, request);
-    if cost == Cost::Slight {
+    if request.is_some_and(is_quick) {
         return Ok(store(engine, table, posted, small).await);
     }
-    let slot =
-        (cost == Cost::Commit).then(|| shared.commits.clone().try_acquire_owned()).transpose();
-    let slot = slot.map_err(|_| {
-        Failure::new(Code::MemoryFull, "too many requests are waiting for keyed tables")
-    })?;
-    let (engine, table, (done, outcome)) =
-        (engine.clone(), table.to_owned(), tokio::sync::oneshot::channel());
+    let (engine, table) = (engine.clone(), table.to_owned());
     let work = move || {
         let receipt = block_on(store(&engine, &table, posted, small));
-        drop((share, slot));
-        let _ = done.send(receipt);
+        drop(share);
+        receipt
     };
-    match cost {
-        Cost::Commit => Caller::spawn(work).map_err(Failure::internal)?,
-        _ => drop(tokio::task::spawn_blocking(work)),
-    }
-    outcome.await.map_err(Failure::internal)
+    tokio::task::spawn_blocking(work).await.map_err(Failure::internal)
 }
 
 /// A bundle fails as a whole only where sending it again can help.

@@ -58,7 +58,6 @@ struct Shared {
     /// In bytes.
     bodies: Arc<Semaphore>,
     queries: Arc<Semaphore>,
-    commits: Arc<Semaphore>,
 }
 
 impl Door {
@@ -75,10 +74,9 @@ impl Door {
     }
 
     pub fn serve(self, service: Arc<Service>, threads: usize) -> Result<Server> {
-        let [bodies, queries, commits] =
-            [body::MAX_BYTES_IN_TRANSIT, sql::MAX_RUNNING, events::MAX_AWAITING_COMMIT]
-                .map(|it| Arc::new(Semaphore::new(it)));
-        let shared = Arc::new(Shared { service, guard: self.guard, bodies, queries, commits });
+        let [bodies, queries] =
+            [body::MAX_BYTES_IN_TRANSIT, sql::MAX_RUNNING].map(|it| Arc::new(Semaphore::new(it)));
+        let shared = Arc::new(Shared { service, guard: self.guard, bodies, queries });
         // A blocking thread decodes a request, and then waits for its sync.
         Server::start(self.listener, routes(shared), threads, 2 * threads + 2)
     }

@@ -49,6 +49,13 @@ impl Snapshot {
         Snapshot { spec: commit.spec.clone(), ..self.with_files(files) }
     }
 
+    /// The version that `commit` is certain to become, for reading.
+    pub fn as_if(&self, commit: Commit) -> Snapshot {
+        let (after, mut ledger) = (self.after(&commit), commit.ledger);
+        ledger.changes.record(self.next_version(), &commit.changed);
+        Snapshot { version: Some(self.next_version()), ledger, ..after }
+    }
+
     /// A commit that changes nothing yet.
     pub fn begin(&self, operation: &'static str) -> Commit {
         Commit {

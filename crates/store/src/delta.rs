@@ -18,6 +18,7 @@ pub(crate) const LEDGER_APPLICATION: &str = "penstock.ledger";
 const TIME_PROPERTY: &str = "penstock.timeColumn";
 const KEY_PROPERTY: &str = "penstock.key";
 const TIME_TAG: &str = "penstock.time";
+const FIRST_KEY_TAG: &str = "penstock.firstKey";
 const EXTRAS_TAG: &str = "penstock.extra";
 
 /// One line of a commit.
@@ -113,6 +114,7 @@ impl Add {
     pub fn new(file: &DataFile, now_millis: i64, data_change: bool) -> Self {
         let time = json!([file.time_bounds, file.has_null_time]).to_string();
         let extras = file.extras.as_ref().map(|it| (EXTRAS_TAG.into(), json!(it).to_string()));
+        let key = file.first_key.as_ref().map(|it| (FIRST_KEY_TAG.into(), json!(it).to_string()));
         Add {
             path: file.name.clone(),
             partition_values: BTreeMap::new(),
@@ -120,7 +122,7 @@ impl Add {
             modification_time: now_millis,
             data_change,
             stats: file.stats.clone(),
-            tags: Some([(TIME_TAG.into(), time)].into_iter().chain(extras).collect()),
+            tags: Some([(TIME_TAG.into(), time)].into_iter().chain(extras).chain(key).collect()),
         }
     }
 
@@ -140,6 +142,7 @@ impl Add {
             time_bounds,
             has_null_time,
             extras: tags.get(EXTRAS_TAG).and_then(|it| serde_json::from_str(it).ok()),
+            first_key: tags.get(FIRST_KEY_TAG).and_then(|it| serde_json::from_str(it).ok()),
             stats: self.stats,
         })
     }

@@ -19,6 +19,9 @@ pub struct DataFile {
     /// The undeclared fields in `_extra`. `None` in a file from before they were counted.
     #[serde(default)]
     pub extras: Option<Extras>,
+    /// In a keyed table: its first row's key, as text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) first_key: Option<Vec<String>>,
     /// Delta's statistics, as JSON.
     pub(crate) stats: String,
 }

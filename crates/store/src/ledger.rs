@@ -2,6 +2,7 @@
 //! so data and bookkeeping change together or not at all.
 
 pub(crate) mod files;
+pub(crate) mod keyed;
 pub(crate) mod view;
 
 use std::collections::BTreeMap;
@@ -11,14 +12,14 @@ use penstock_timeline::{Changes, DAY, Instant, RangeSet};
 use penstock_wire::Partition;
 use serde::{Deserialize, Serialize};
 
-use crate::{DataFile, Previous, ViewState};
+use crate::{DataFile, Deletions, PairedFold, Previous, ReplicaState, Tally, TouchLog, ViewState};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ledger {
     /// Kept by commits.
     pub changes: Changes,
-    /// The highest `_load` given out; in a keyed table's snapshot, the highest folded in.
+    /// The highest `_load` given out.
     pub last_load: i64,
     #[serde(skip)]
     pub files: Arc<[LoadedFile]>,
@@ -46,6 +47,14 @@ pub struct Ledger {
     pub column_changes: BTreeMap<String, u64>,
     pub schemas: Option<SchemaLog>,
     pub previous: Option<Previous>,
+    pub fold: Option<PairedFold>,
+    pub touched: Option<TouchLog>,
+    pub deletions: Option<Deletions>,
+    /// Changes that lost to newer ones.
+    pub outdated: Tally,
+    /// Changes that left a value out as unchanged, where no earlier row had it.
+    pub incomplete: Tally,
+    pub replica: Option<ReplicaState>,
 }
 
 impl Ledger {
@@ -70,7 +79,13 @@ impl Ledger {
             self.schemas.as_ref().map(|it| &it.attachment),
             self.previous.as_ref().map(|it| &it.attachment),
         ];
-        self.keys.iter().map(|keys| &keys.name).chain(others.into_iter().flatten()).cloned()
+        let deleted = self.deletions.iter().flat_map(|it| &it.files).map(|it| &it.name);
+        self.keys
+            .iter()
+            .map(|keys| &keys.name)
+            .chain(deleted)
+            .chain(others.into_iter().flatten())
+            .cloned()
     }
 }
 

@@ -9,6 +9,7 @@ mod delta;
 mod encode;
 mod extras;
 mod file;
+mod first_key;
 mod lake;
 mod ledger;
 mod local;
@@ -26,6 +27,9 @@ pub use compact::{Merge, Merged};
 pub use extras::Extras;
 pub use file::DataFile;
 pub use lake::{Held, Lake};
+pub use ledger::keyed::{
+    DeletedKeys, Deletions, PairedFold, ReplicaState, Tally, TouchLog, Touched,
+};
 pub use ledger::view::{Backfill, FailedRebuild, Failures, Finding, Late, ViewState};
 pub use ledger::{
     Arrivals, Digest, KeyFile, KnownFile, Ledger, LoadedFile, PairedRejects, PartitionState,
@@ -35,8 +39,8 @@ pub use local::{DurableFolder, WriterLock};
 pub use previous::Previous;
 pub use snapshot::Snapshot;
 pub use spec::{TableSpec, type_name};
-pub use tail::{Chunk, Pinned, with_schema};
-pub use time::{instants, intervals_of, ranges_of, rows_within};
+pub use tail::{Chunk, Pinned, Unfolded, with_schema};
+pub use time::{instants, intervals_of, ranges_of, ranges_of_instants, rows_within};
 pub use writer::{TableWriter, Written};
 
 #[derive(Debug, thiserror::Error)]

@@ -2,15 +2,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Schema};
+use bytes::Bytes;
 use object_store::path::Path;
+use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use penstock_timeline::{Range, RangeSet};
 use uuid::Uuid;
 
 use crate::delta::log::{DeltaLog, Entry};
 use crate::delta::{Action, Add, LEDGER_APPLICATION, PROTOCOL};
-use crate::{DataFile, Error, Extras, Lake, Ledger, Position, Result, TableSpec, with_schema};
+use crate::{
+    DataFile, Error, Extras, Lake, Ledger, Position, Result, TableSpec, Touched, with_schema,
+};
 
 /// One version of a table. It never changes: a commit gives the next one.
 #[derive(Clone, Debug)]
@@ -124,10 +128,21 @@ impl Snapshot {
 
     /// The ranges that changed after `consumed`: all of them if that was of another table.
     pub fn changed_since(&self, consumed: Option<&Position>) -> RangeSet {
-        match consumed.filter(|it| it.table_id == self.id && Some(it.version) <= self.version) {
-            Some(consumed) => self.ledger.changes.since(consumed.version),
-            None => RangeSet::all(),
+        self.version_at(consumed).map_or_else(RangeSet::all, |it| self.ledger.changes.since(it))
+    }
+
+    /// The same in detail, for the tables behind a keyed one, if that is known.
+    pub fn touched_since(&self, consumed: Option<&Position>) -> Option<Touched> {
+        match &self.ledger.touched {
+            Some(log) => log.since(self.version_at(consumed)?),
+            None => self.changed_since(consumed).is_empty().then(Touched::default),
         }
+    }
+
+    fn version_at(&self, position: Option<&Position>) -> Option<u64> {
+        position
+            .filter(|it| it.table_id == self.id && Some(it.version) <= self.version)
+            .map(|it| it.version)
     }
 
     pub fn rows(&self) -> u64 {
@@ -172,11 +187,31 @@ impl Snapshot {
     /// A file's rows, in today's schema: columns added since it was written are NULL.
     pub fn read(&self, file: &DataFile) -> Result<impl Iterator<Item = Result<RecordBatch>>> {
         const BATCH_ROWS: usize = 8192;
+        let batches = self.reader(file)?.with_batch_size(BATCH_ROWS).build()?;
+        Ok(batches.map(|batch| with_schema(&batch?, &self.spec.schema)))
+    }
+
+    /// The same in one batch, with only the `wanted` columns.
+    pub fn read_columns(
+        &self,
+        file: &DataFile,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<RecordBatch> {
+        let positions = |schema: &Schema| -> Vec<usize> {
+            (0..schema.fields().len()).filter(|at| wanted(schema.field(*at).name())).collect()
+        };
+        let reader = self.reader(file)?;
+        let columns = ProjectionMask::roots(reader.parquet_schema(), positions(reader.schema()));
+        let rows =
+            reader.with_projection(columns).with_batch_size(file.rows as usize).build()?.next();
+        let rows = rows.ok_or_else(|| Error::unreadable(self.path(file), "it has no rows"))??;
+        with_schema(&rows, &self.spec.schema.project(&positions(&self.spec.schema))?.into())
+    }
+
+    fn reader(&self, file: &DataFile) -> Result<ParquetRecordBatchReaderBuilder<Bytes>> {
         let bytes = self.lake.runtime.block_on(self.lake.read(&self.path(file)))?;
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let reader = ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options)?;
-        let batches = reader.with_batch_size(BATCH_ROWS).build()?;
-        Ok(batches.map(|batch| with_schema(&batch?, &self.spec.schema)))
+        Ok(ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options)?)
     }
 
     /// Deletes files that were written but never offered to a commit.

@@ -1,5 +1,6 @@
 //! Rows that are acknowledged, but not in a commit yet.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,7 +10,7 @@ use arrow::datatypes::{FieldRef, SchemaRef};
 use penstock_timeline::{END, NULL_TIME, RangeSet};
 
 use crate::time::Hours;
-use crate::{Result, Snapshot, instants};
+use crate::{DataFile, Result, Snapshot, Touched, instants};
 
 /// Some rows of a tail. Like a file, it never changes.
 #[derive(Debug)]
@@ -50,11 +51,31 @@ impl Chunk {
 pub struct Pinned {
     pub snapshot: Arc<Snapshot>,
     pub tail: Vec<Arc<Chunk>>,
+    pub unfolded: Option<Arc<Unfolded>>,
+}
+
+/// What a keyed table's unflushed changes do to it, beyond the rows that they put in its tail.
+#[derive(Debug, Default)]
+pub struct Unfolded {
+    /// By a file's name, the positions of its rows that are replaced or deleted, in order.
+    pub outdated: HashMap<String, Vec<u32>>,
+    /// `None` unless they were compared with the stored rows.
+    pub touched: Option<Touched>,
 }
 
 impl Pinned {
     pub fn rows(&self) -> u64 {
-        self.snapshot.rows() + self.tail.iter().map(|it| it.batch.num_rows() as u64).sum::<u64>()
+        let outdated = self.snapshot.files.iter().map(|it| self.outdated(it).len()).sum::<usize>();
+        let unflushed = self.tail.iter().map(|it| it.batch.num_rows()).sum::<usize>();
+        self.snapshot.rows() + unflushed as u64 - outdated as u64
+    }
+
+    pub fn touched(&self) -> Option<&Touched> {
+        self.unfolded.as_ref()?.touched.as_ref()
+    }
+
+    pub fn outdated(&self, file: &DataFile) -> &[u32] {
+        self.unfolded.as_ref().and_then(|it| it.outdated.get(&file.name)).map_or(&[], |it| it)
     }
 
     pub fn tail_times(&self) -> RangeSet {
@@ -64,7 +85,7 @@ impl Pinned {
 
 impl From<Arc<Snapshot>> for Pinned {
     fn from(snapshot: Arc<Snapshot>) -> Self {
-        Pinned { snapshot, tail: Vec::new() }
+        Pinned { snapshot, tail: Vec::new(), unfolded: None }
     }
 }
 

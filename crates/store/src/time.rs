@@ -41,11 +41,16 @@ pub fn rows_within(
 
 /// A few ranges that together hold every value of a time column.
 pub fn ranges_of(column: &dyn Array, zone: Zone) -> RangeSet {
+    ranges_of_instants(instants(column, zone).into())
+}
+
+pub fn ranges_of_instants(mut times: Vec<Instant>) -> RangeSet {
     const MOST: usize = 32;
-    let times = instants(column, zone);
+    times.sort_unstable();
+    times.dedup();
     times
-        .iter()
-        .map(|&time| Range::new(time, time.saturating_add(1)))
+        .into_iter()
+        .map(|time| Range::new(time, time.saturating_add(1)))
         .collect::<RangeSet>()
         .coarsen(MOST)
 }

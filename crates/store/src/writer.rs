@@ -13,7 +13,7 @@ use penstock_timeline::RangeSet;
 use tokio::task::JoinHandle;
 
 use crate::threads::{lock, on_threads};
-use crate::{DataFile, Extras, Lake, Result, Snapshot, TableSpec, encode};
+use crate::{DataFile, Extras, Lake, Result, Snapshot, TableSpec, encode, first_key};
 use buffer::{Buffer, FilePlan, Piece};
 
 /// Files being written and synced while the next ones are encoded.
@@ -82,6 +82,12 @@ impl TableWriter {
         self.write_planned()
     }
 
+    /// Writes `rows` as one file, on this thread. They do not count as touched.
+    pub fn write_apart(&self, rows: RecordBatch) -> Result<()> {
+        self.write_file(0, &[rows])?;
+        self.await_uploads(MAX_UPLOADS)
+    }
+
     /// Writes what is left, on up to `threads` threads, and waits until every file is durable.
     pub fn finish(self, threads: usize) -> Result<Written> {
         let planned = {
@@ -118,9 +124,8 @@ impl TableWriter {
 
     fn write_file(&self, number: usize, batches: &[RecordBatch]) -> Result<()> {
         let rows = batches.iter().map(|batch| batch.num_rows() as u64).sum();
-        if rows == 0 {
-            return Ok(());
-        }
+        let Some(first) = batches.iter().find(|it| it.num_rows() > 0) else { return Ok(()) };
+        let key = Some(&self.spec.key).filter(|it| !it.is_empty());
         let (content, stats) = encode::file(&self.spec, batches)?;
         let mut file = DataFile {
             name: DataFile::new_name(),
@@ -129,6 +134,7 @@ impl TableWriter {
             time_bounds: None,
             has_null_time: false,
             extras: Some(Extras::of(batches)),
+            first_key: key.map(|key| first_key::of_rows(first, key)).transpose()?,
             stats,
         };
         let time = self.spec.time_position();

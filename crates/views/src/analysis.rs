@@ -6,6 +6,7 @@
 //! passes only the operators listed here. Losing one is slow, never wrong.
 
 mod conditions;
+mod history;
 mod lineage;
 mod windows;
 
@@ -18,6 +19,7 @@ use penstock_query::{Session, StoredTable};
 use penstock_timeline::TimeMap;
 
 use conditions::Comparison;
+pub(crate) use history::history_scans;
 pub(crate) use lineage::Lineage;
 
 /// Only rows whose `column` lies in what `map` needs can matter to a range of the view's time.
@@ -92,7 +94,8 @@ pub(crate) fn time_maps(
     plan: &LogicalPlan,
     column: usize,
 ) -> HashMap<usize, Result<TimeMap, String>> {
-    let mut walk = Walk { lineage: Lineage(session), maps: HashMap::new() };
+    let mut walk = Walk { lineage: Lineage(session), maps: HashMap::new(), is_as_of: true };
+    walk.is_as_of = history::is_read_as_of(&walk.lineage, plan);
     walk.visit(plan, Demand { bounds: vec![Bound::new(column, TimeMap::IDENTITY)], cause: None });
     walk.maps
 }
@@ -100,11 +103,14 @@ pub(crate) fn time_maps(
 struct Walk<'a> {
     lineage: Lineage<'a>,
     maps: HashMap<usize, Result<TimeMap, String>>,
+    /// Histories are read only for the row that was valid at some time.
+    is_as_of: bool,
 }
 
 impl Walk<'_> {
     fn visit(&mut self, plan: &LogicalPlan, demand: Demand) {
         let demand = match plan {
+            _ if history::is_history(plan) => return self.reach_history(plan, demand),
             LogicalPlan::TableScan(scan) => return self.reach(scan, demand),
             LogicalPlan::Join(join) => return self.join(join, demand),
             LogicalPlan::SubqueryAlias(_)

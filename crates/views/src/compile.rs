@@ -3,7 +3,7 @@
 pub(crate) mod identity;
 pub(crate) mod mapping;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema};
@@ -29,14 +29,17 @@ pub fn compile(
 ) -> Result<Vec<Materialized>, Diagnostic> {
     let (mut plain, mut positions) = (PlainViews::new(), HashMap::new());
     let mut compiled: Vec<Materialized> = Vec::new();
-    for view in views {
+    let read: HashSet<Name> =
+        views.iter().filter(|it| !it.is_history()).flat_map(View::inputs).collect();
+    for view in views.iter().filter(|it| !it.is_history() || read.contains(&it.name)) {
         let plan = session.plan(catalog, Statement::Query(view.query.clone()), &view.site)?;
         let expansion = Expansion::of(session, &view.query, &view.site, &plain);
         if !view.materialized {
             catalog
                 .add_view(view.name.clone(), plan, view.query.to_string())
                 .map_err(|it| view.site.error(it))?;
-            plain.insert(&view.name, expansion);
+            // A history follows from its table, so its text is no part of a definition.
+            plain.extend((!view.is_history()).then_some((&view.name, expansion)));
             continue;
         }
         let mut made = materialize(session, view, plan, expansion)?;
@@ -81,6 +84,9 @@ fn materialize(
     if time.is_none() {
         refuse_options_of_time(view)?;
     }
+    // Without this, a change to any column counts.
+    let _ = mapping::find_reads(session, &plan, &mut scans);
+    ignore_changes(view, time.is_some(), &mut scans)?;
     view.must_be_incremental.as_ref().map(|site| require_maps(view, &scans, site)).transpose()?;
     let named_time = time.map(|time| (selected.field(time.column).name().as_str(), time));
     let rebuild_from = view.rebuild_from.as_ref().zip(time);
@@ -122,10 +128,36 @@ fn refuse_options_of_time(view: &View) -> Result<(), Diagnostic> {
     })
 }
 
+fn ignore_changes(view: &View, has_time: bool, scans: &mut [Scan]) -> Result<(), Diagnostic> {
+    let Some((names, site)) = &view.ignore_changes else { return Ok(()) };
+    let invalid = |why: String| site.error(format!("invalid `ignore_changes`: {why}"));
+    for name in names {
+        let is_it = |scan: &Scan| match scan.is_history {
+            true => name.history_source() == scan.input,
+            false => *name == scan.input,
+        };
+        if !scans.iter().any(is_it) {
+            let known = scans.iter().map(|it| it.input.to_string());
+            return Err(invalid(format!("`{}` does not read `{name}`", view.name))
+                .suggest(&name.to_string(), known));
+        }
+        if scans.iter().any(|it| is_it(it) && it.map.is_bounded()) {
+            return Err(invalid(format!("the view's time comes from `{name}`"))
+                .help("to stop restating old intervals, set `final_after`"));
+        }
+        scans.iter_mut().filter(|it| is_it(it)).for_each(|it| it.is_ignored = true);
+    }
+    match has_time && scans.iter().any(|it| it.map.is_bounded()) {
+        true => Ok(()),
+        false => Err(invalid("the view has no intervals that could stay as they are".into())),
+    }
+}
+
 /// An input without a time, such as a table of names, has no part to be limited to.
 fn require_maps(view: &View, scans: &[Scan], site: &Site) -> Result<(), Diagnostic> {
     let has_any = scans.iter().any(|scan| scan.map.is_bounded());
-    let falls_back = |scan: &&Scan| !scan.map.is_bounded() && (scan.time.is_some() || !has_any);
+    let falls_back =
+        |scan: &&Scan| !scan.is_mapped() && !scan.is_ignored && (scan.time.is_some() || !has_any);
     let Some(scan) = scans.iter().find(falls_back) else { return Ok(()) };
     let why = scan.cause.as_deref().unwrap_or("its time is bounded on one side only");
     Err(site
@@ -155,7 +187,7 @@ fn origins<'a>(
     view: impl Fn(&Name) -> Option<&'a Materialized>,
 ) -> Vec<(Name, TimeMap)> {
     let mut found: Vec<(Name, TimeMap)> = Vec::new();
-    for scan in scans {
+    for scan in scans.iter().filter(|it| !it.is_history) {
         let own = [(scan.input.clone(), TimeMap::IDENTITY)];
         for (name, map) in view(&scan.input).map_or(&own[..], |view| &view.origins) {
             let map = scan.map.through(map);

@@ -54,6 +54,13 @@ pub struct Scan {
     pub cause: Option<String>,
     /// The columns of the input that the query may read, as they are declared.
     pub(crate) columns: Vec<FieldRef>,
+    /// For a keyed table, just those whose values it does read.
+    pub reads: Option<Vec<String>>,
+    /// It reads a keyed table's changes as `NAME_history`, so its map leads to the times from which
+    /// they hold.
+    pub is_history: bool,
+    /// The view lists the input in `ignore_changes`.
+    pub is_ignored: bool,
     pub(crate) time: Option<String>,
     pub(crate) id: usize,
 }
@@ -61,6 +68,11 @@ pub struct Scan {
 impl Scan {
     pub fn may_read(&self, column: &str) -> bool {
         self.columns.iter().any(|it| it.name() == column)
+    }
+
+    /// Whether a change restates only some intervals.
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.map.is_bounded() || self.is_history && self.map.latest.is_some()
     }
 
     /// Whether `stored` has the columns that the query was planned for.
@@ -172,7 +184,11 @@ impl Materialized {
     /// The same for `changes` in any of its inputs.
     pub fn affected_by(&self, changes: &HashMap<&Name, RangeSet>) -> RangeSet {
         let affected = |scan: &Scan| Some(self.affected(&scan.map, changes.get(&scan.input)?));
-        self.scans.iter().filter_map(affected).fold(RangeSet::default(), |all, it| all.union(&it))
+        self.scans
+            .iter()
+            .filter(|it| !it.is_ignored)
+            .filter_map(affected)
+            .fold(RangeSet::default(), |all, it| all.union(&it))
     }
 
     /// The whole intervals that `range` touches.

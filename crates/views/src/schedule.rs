@@ -1,9 +1,9 @@
 //! Which of a view's intervals are open, stale, held back or due. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use penstock_store::{Position, Snapshot, ViewState};
+use penstock_store::{Position, Snapshot, Touched, ViewState};
 use penstock_timeline::{BEGINNING, Instant, Range, RangeSet};
 
 use crate::{Materialized, Scan, Standing, Standings, late};
@@ -18,9 +18,33 @@ impl Scan {
         let consumed = consumed.get(&self.input.to_string());
         let is_altered =
             |name| input.ledger.column_changes.get(name) > consumed.map(|it| &it.version);
-        match self.columns.iter().any(|column| is_altered(column.name())) {
-            true => RangeSet::all(),
-            false => input.changed_since(consumed),
+        if self.is_ignored {
+            return RangeSet::default();
+        }
+        if self.columns.iter().any(|column| is_altered(column.name())) {
+            return RangeSet::all();
+        }
+        match input.touched_since(consumed) {
+            Some(touched) if self.is_history || self.reads.is_some() => self.read_of(&touched),
+            None if self.is_history => RangeSet::all(),
+            _ => input.changed_since(consumed),
+        }
+    }
+
+    fn read_of(&self, touched: &Touched) -> RangeSet {
+        touched.for_reader(|name| {
+            self.reads.as_ref().is_none_or(|all| all.iter().any(|it| it == name))
+        })
+    }
+
+    /// The same for what is about to change.
+    fn pending(&self, input: &Standing) -> RangeSet {
+        match input.pinned.touched() {
+            _ if self.is_ignored => RangeSet::default(),
+            Some(touched) if self.is_history || !input.pinned.snapshot.spec.key.is_empty() => {
+                self.read_of(touched)
+            }
+            _ => input.pending.clone(),
         }
     }
 }
@@ -87,7 +111,7 @@ impl Schedule {
         let changes = |scans: &mut dyn Iterator<Item = &Scan>, own: &BTreeMap<String, Position>| {
             let consumed = attempt.map_or(own, |attempt| &attempt.consumed);
             reach(view, scans, inputs, |scan, input| {
-                Some(scan.changes(&input.pinned.snapshot, consumed).union(&input.pending))
+                Some(scan.changes(&input.pinned.snapshot, consumed).union(&scan.pending(input)))
             })
         };
         let stale = changes(&mut view.scans.iter(), &snapshot.ledger.consumed);
@@ -146,6 +170,14 @@ impl Schedule {
             (view.definition.hash.clone(), view.definition.text.clone());
         state.interval = view.time.map(|time| (time.interval.grid, time.interval.zone.to_string()));
         state.audits = view.audits.hash.clone();
+        let ignored: BTreeSet<String> =
+            view.scans.iter().filter(|it| it.is_ignored).map(|it| it.input.to_string()).collect();
+        // What an input that is no longer ignored has changed meanwhile is not known.
+        if !state.ignored.is_subset(&ignored) {
+            state.current = RangeSet::default();
+        }
+        let is_outdated =
+            is_outdated | (std::mem::replace(&mut state.ignored, ignored) != state.ignored);
         Schedule {
             is_rebuild: own.is_none() && snapshot.version.is_some(),
             has_news: own.is_some()

@@ -130,6 +130,7 @@ impl<'a> Limit<'a> {
             let time = known
                 .time
                 .as_ref()
+                .filter(|_| !known.is_history)
                 .and_then(|it| scan.projected_schema.index_of_column_by_name(None, it));
             let source = provider_as_source(Arc::new(table));
             let pinned = LogicalPlan::TableScan(TableScan { source, ..scan.clone() });

@@ -8,7 +8,7 @@ use twox_hash::XxHash3_128;
 use crate::Sequence;
 
 const SIGNATURE: &[u8; 12] = b"PENSTOCK-LOG";
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
 const START_BYTES: usize = SIGNATURE.len() + 4;
 const MARK: &[u8; 8] = b"\xffFRAME\xfe\0";
 const HEADER_BYTES: usize = MARK.len() + 4 * 8;

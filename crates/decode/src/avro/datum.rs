@@ -2,18 +2,16 @@
 
 use std::io::Write;
 
-use chrono::{DateTime, Datelike, NaiveTime, SecondsFormat};
-use num_bigint::BigInt;
 use serde::Serialize;
 
 use super::{AvroSchema, Kind, Size};
 use crate::MAX_RECORD_BYTES;
+use crate::value::spell;
 
 const MAX_DEPTH: usize = 128;
-const MAX_DECIMAL_BYTES: usize = 1024;
 /// Starts bytes that JSON cannot hold as text. A BINARY column gets them back, also from a reject
 /// or from `_extra`.
-pub(crate) const HEX_MARK: &str = "avro:hex:";
+pub const HEX_MARK: &str = "avro:hex:";
 
 type Outcome<T = ()> = Result<T, &'static str>;
 
@@ -148,7 +146,9 @@ impl<'a> Writer<'a> {
             Kind::Bytes(size) => {
                 let bytes = self.bytes(*size)?;
                 match str::from_utf8(bytes) {
-                    Ok(text) if !text.starts_with(HEX_MARK) => self.json(text),
+                    Ok(text) if !text.starts_with(HEX_MARK) && !self.schema.is_debezium => {
+                        self.json(text)
+                    }
                     _ => self.quoted(format_args!("{HEX_MARK}{}", hex::encode(bytes))),
                 }
             }
@@ -203,13 +203,6 @@ impl<'a> Writer<'a> {
     }
 
     fn logical(&mut self, kind: &Kind) -> Outcome {
-        let seconds_and_nanos = |count: i64, per_second: i64| {
-            let nanos = count.rem_euclid(per_second) * (1_000_000_000 / per_second);
-            (count.div_euclid(per_second), nanos as u32)
-        };
-        let instant = |(seconds, nanos)| {
-            DateTime::from_timestamp(seconds, nanos).filter(|it| (0..=9999).contains(&it.year()))
-        };
         match *kind {
             Kind::Decimal { size, scale, .. } => {
                 let unscaled = self.bytes(size)?;
@@ -226,22 +219,13 @@ impl<'a> Writer<'a> {
                 let uuid = apache_avro::Uuid::from_slice(self.bytes(size)?);
                 self.quoted(uuid.map_err(|_| "a UUID is not 16 bytes long")?)
             }
-            Kind::Date => self.time(|days| {
-                Some(instant((days.checked_mul(86_400)?, 0))?.date_naive().to_string())
-            })?,
-            Kind::Time { per_second } => self.time(|count| {
-                let (seconds, nanos) = seconds_and_nanos(count, per_second);
-                Some(
-                    NaiveTime::from_num_seconds_from_midnight_opt(seconds.try_into().ok()?, nanos)?
-                        .to_string(),
-                )
-            })?,
-            Kind::Timestamp { per_second, is_local } => self.time(|count| {
-                let mut text = instant(seconds_and_nanos(count, per_second))?
-                    .to_rfc3339_opts(SecondsFormat::AutoSi, true);
-                text.truncate(text.len() - usize::from(is_local));
-                Some(text)
-            })?,
+            Kind::Date => self.long().map(|it| self.json(spell::date(it)))?,
+            Kind::Time { per_second } => {
+                self.long().map(|it| self.json(spell::time(it, per_second)))?
+            }
+            Kind::Timestamp { per_second, is_local } => {
+                self.long().map(|it| self.json(spell::timestamp(it, per_second, is_local)))?
+            }
             _ => {
                 let mut part = || self.array().map(u32::from_le_bytes);
                 let (months, days, milliseconds) = (part()?, part()?, part()?);
@@ -251,21 +235,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// One that no calendar has becomes text that no time column takes.
-    fn time(&mut self, spell: impl Fn(i64) -> Option<String>) -> Outcome {
-        let count = self.long()?;
-        self.json(spell(count).unwrap_or_else(|| format!("{count} (out of range)")));
-        Ok(())
-    }
-
-    /// As a number with all its digits.
     fn decimal(&mut self, unscaled: &[u8], scale: i64) -> Outcome {
-        if unscaled.len() > MAX_DECIMAL_BYTES || scale.unsigned_abs() > 3 * MAX_DECIMAL_BYTES as u64
-        {
-            return Err("a decimal is longer than the limit of 1,024 bytes");
-        }
-        let value = apache_avro::BigDecimal::new(BigInt::from_signed_bytes_be(unscaled), scale);
-        self.out.extend_from_slice(value.to_plain_string().as_bytes());
-        Ok(())
+        spell::decimal(unscaled, scale).map(|it| self.out.extend_from_slice(it.as_bytes()))
     }
 }

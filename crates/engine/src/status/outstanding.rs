@@ -27,7 +27,7 @@ impl Engine {
         through: Instant,
         since: Option<Instant>,
     ) -> Result<Outstanding> {
-        let state = self.state()?;
+        let state = self.exact_state()?;
         let (name, known) =
             (Name::parse(relation), self.project.definitions.tables.iter().map(|it| &it.name));
         let known: Vec<&Name> = known.chain(self.views.iter().map(|it| &it.name)).collect();

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use penstock_ingest::Sender;
 use penstock_store::{Ledger, PartitionState};
-use penstock_timeline::{Instant, SECOND};
+use penstock_timeline::{DAY, Instant, SECOND};
 use penstock_wire::Partition;
 use serde::Serialize;
 
 use crate::troubles::Job;
-use crate::{Engine, Time};
+use crate::{Engine, Time, databases, topics};
 
 #[derive(Serialize)]
 pub struct SenderStatus {
@@ -58,10 +58,13 @@ impl Engine {
 
     pub(super) fn held_by_senders(&self, at: usize, senders: &[SenderStatus]) -> Option<String> {
         let table = &self.project.definitions.tables[at];
-        if let Some((why, topic)) =
-            self.writer.as_ref()?.troubles.error(&table.name, Job::Follow).zip(table.topic.as_ref())
-        {
-            return Some(format!("cannot read the topic {}: {why}", topic.name));
+        if let Some(why) = self.writer.as_ref()?.troubles.error(&table.name, Job::Follow) {
+            let source = table
+                .topic
+                .as_ref()
+                .map(topics::sender_name)
+                .or(table.replica.as_ref().map(databases::sender_name));
+            return Some(format!("cannot read the {}: {why}", source.unwrap_or_default()));
         }
         let behind = senders.iter().filter(|it| it.state == SenderState::Behind);
         let (last, others) =
@@ -101,4 +104,17 @@ pub(super) fn topic_warnings(ledger: &Ledger, now: Instant) -> Vec<String> {
         ));
     }
     warnings.into_iter().collect()
+}
+
+/// What has recently been left out of a keyed table.
+pub(super) fn change_warnings(ledger: &Ledger, now: Instant) -> impl Iterator<Item = String> {
+    let tallies = [
+        (ledger.outdated, "changes were older than their key's row, and were left out"),
+        (
+            ledger.incomplete,
+            "changes left a value out as unchanged, but no earlier row had it, so it is NULL",
+        ),
+    ];
+    let recent = tallies.into_iter().filter(move |(it, _)| it.count > 0 && it.last_at > now - DAY);
+    recent.map(|(tally, what)| format!("{} {what}", tally.count))
 }

@@ -122,6 +122,7 @@ fn settle(
         && entry.rejects.is_empty()
         && entry.marks.deliveries.is_empty()
         && entry.marks.keys.is_empty()
+        && entry.marks.replica.is_none()
     {
         return Ok(());
     }

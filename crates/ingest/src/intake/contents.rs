@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use penstock_store::{Chunk, Pinned, Snapshot, SourceState, with_schema};
+use penstock_store::{Chunk, Pinned, ReplicaState, Snapshot, SourceState, with_schema};
 use penstock_timeline::{END, Instant};
 use penstock_wal::{Segments, Sequence};
 
@@ -14,7 +14,7 @@ use super::entry::Entry;
 use super::keys::{KeyFiles, Keys};
 use super::senders::Senders;
 use super::sources::Sources;
-use crate::Stored;
+use crate::{Stored, Unflushed, keyed};
 
 /// This many small chunks in a row are merged, so that a query has few to visit.
 const SMALL_CHUNKS_MERGED: usize = 32;
@@ -26,6 +26,10 @@ pub(super) struct Contents {
     pub last: Sequence,
     rows: Tail,
     rejects: Tail,
+    /// A keyed table's `rows`, shared by the queries that see the same ones.
+    unflushed: Option<Arc<Unflushed>>,
+    /// With the record that it is from.
+    replica: Option<(Sequence, ReplicaState)>,
     pub keys: Keys,
     pub sources: Sources,
     pub senders: Senders,
@@ -50,6 +54,7 @@ pub struct PinnedTable {
     pub appended: Pinned,
     pub rejected: Pinned,
     pub folded: Option<Pinned>,
+    pub unflushed: Option<Arc<Unflushed>>,
 }
 
 /// What awaits a flush.
@@ -68,6 +73,7 @@ pub(crate) struct Sealed {
     pub keys: KeyFiles,
     pub sources: BTreeMap<String, SourceState>,
     pub senders: BTreeMap<String, Instant>,
+    pub replica: Option<ReplicaState>,
 }
 
 impl PinnedTable {
@@ -84,10 +90,15 @@ impl PinnedTable {
 
 impl From<Stored> for PinnedTable {
     fn from(Stored { appended, rejected, folded }: Stored) -> Self {
+        let completed = |folded: Arc<Snapshot>| match keyed::pending(&appended, &folded) {
+            Some(commit) => Arc::new(folded.as_if(commit)),
+            None => folded,
+        };
         PinnedTable {
+            folded: folded.map(completed).map(Pinned::from),
             appended: appended.into(),
             rejected: rejected.into(),
-            folded: folded.map(Pinned::from),
+            unflushed: None,
         }
     }
 }
@@ -100,6 +111,8 @@ impl Contents {
             last: ledger.flushed_of(log_id),
             rows: Tail::default(),
             rejects: Tail::default(),
+            unflushed: None,
+            replica: None,
             keys,
             sources: Sources(ledger.sources.clone()),
             senders: Senders::resume(&ledger.senders, stored.appended.lake.clock.now()),
@@ -143,6 +156,8 @@ impl Contents {
         self.waiting_since = self.waiting_since.or(Some(self.elapsed()));
         entry.marks.keys.into_iter().for_each(|key| self.keys.add(key));
         entry.marks.deliveries.into_iter().for_each(|delivery| self.sources.apply(delivery));
+        self.replica = entry.marks.replica.map(|it| (sequence, it)).or(self.replica.take());
+        self.unflushed.take_if(|_| !entry.rows.is_empty());
         self.rows.add(sequence, entry.rows, &self.stored.appended, self.sealed.0)?;
         if sequence > self.stored.rejected.ledger.flushed_of(&self.log_id) {
             self.rejects.add(sequence, entry.rejects, &self.stored.rejected, self.sealed.0)?;
@@ -157,7 +172,15 @@ impl Contents {
             let flushed = table.ledger.flushed_of(&self.log_id);
             tail.0.retain(|(sequence, _)| *sequence > flushed);
         }
+        let is_same =
+            stored.snapshots().zip(self.stored.snapshots()).all(|(a, b)| Arc::ptr_eq(a, b));
+        self.unflushed.take_if(|_| !is_same);
         self.stored = stored;
+    }
+
+    pub fn replica(&self) -> Option<ReplicaState> {
+        let logged = self.replica.as_ref().filter(|(sequence, _)| *sequence > self.flushed());
+        logged.map(|it| &it.1).or(self.stored.appended.ledger.replica.as_ref()).cloned()
     }
 
     /// The flush that was sealed last has been committed.
@@ -166,12 +189,19 @@ impl Contents {
         self.waiting_since = (self.confirmed < self.last).then_some(self.sealed.1);
     }
 
-    pub fn pin(&self) -> PinnedTable {
+    pub fn pin(&mut self) -> PinnedTable {
         let mut pinned = PinnedTable::from(self.stored.clone());
         pinned.rejected.tail = self.rejects.chunks();
-        // A keyed table's rows become changes only when a flush compares them with the table.
-        if pinned.folded.is_none() {
-            pinned.appended.tail = self.rows.chunks();
+        match pinned.folded {
+            None => pinned.appended.tail = self.rows.chunks(),
+            Some(_) if self.rows.0.is_empty() => {}
+            Some(_) => {
+                pinned.unflushed = Some(
+                    self.unflushed
+                        .get_or_insert_with(|| Unflushed::new(self.rows.chunks()))
+                        .clone(),
+                );
+            }
         }
         pinned
     }
@@ -204,6 +234,7 @@ impl Contents {
             keys: self.keys.store(&self.stored.appended.ledger.keys, now),
             sources: self.sources.0.clone(),
             senders: self.senders.review(now, source_timeout),
+            replica: self.replica(),
         })
     }
 }

@@ -7,6 +7,7 @@ use arrow::error::ArrowError;
 use arrow::ipc::CompressionType;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
+use penstock_store::ReplicaState;
 use serde::{Deserialize, Serialize};
 
 use super::keys::Key;
@@ -27,6 +28,8 @@ pub(super) struct Entry {
 pub(super) struct Marks {
     pub keys: Vec<Key>,
     pub deliveries: Vec<Delivery>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<ReplicaState>,
 }
 
 impl Entry {
@@ -37,6 +40,7 @@ impl Entry {
     pub fn absorb(&mut self, other: Entry) {
         self.marks.keys.extend(other.marks.keys);
         self.marks.deliveries.extend(other.marks.deliveries);
+        self.marks.replica = other.marks.replica.or(self.marks.replica.take());
         self.rows.extend(other.rows);
         self.rejects.extend(other.rejects);
     }

@@ -1,6 +1,7 @@
 //! From a partition's messages to the rows and rejects that they would add.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, StringArray};
@@ -11,7 +12,7 @@ use penstock_wire::{Forwarded, Identity, Message, Messages};
 
 use super::request::{Batch, Claim, NO_LOAD, Origin};
 use super::sources::Stream;
-use super::{Intaker, Refusal};
+use super::{Intaker, Refusal, tombstones};
 use crate::envelope::{self, Envelope};
 use crate::rows::{Provenance, RowMaker};
 
@@ -29,7 +30,19 @@ impl Intaker {
         parcel: &Messages,
         maker: &RowMaker,
     ) -> Result<(), Refusal> {
-        let (partition, messages) = (&parcel.partition, parcel.iter().collect::<Vec<_>>());
+        let (partition, mut messages) = (&parcel.partition, parcel.iter().collect::<Vec<_>>());
+        let rewritten: Vec<_> =
+            messages.iter().map(|it| tombstones::rewritten(&self.table, it)).collect();
+        let mut is_tombstone = HashSet::new();
+        for (message, value) in messages
+            .iter_mut()
+            .zip(&rewritten)
+            .filter_map(|(it, value)| Some((it, value.as_ref()?)))
+        {
+            is_tombstone.extend(message.value.is_empty().then_some(message.offset));
+            message.value = value;
+        }
+        messages.retain(|it| !it.value.is_empty());
         let mut claim = Claim {
             stream: Stream::Partition(partition.clone()),
             range: Range::new(parcel.offsets.start, parcel.offsets.end),
@@ -38,6 +51,7 @@ impl Intaker {
         };
         let is_alike = |a: &Message, b: &Message| {
             a.fault.is_some() == b.fault.is_some()
+                && is_tombstone.contains(&a.offset) == is_tombstone.contains(&b.offset)
                 && a.sender.as_ref().map(|it| it.0) == b.sender.as_ref().map(|it| it.0)
         };
         for alike in messages.chunk_by(is_alike) {
@@ -52,6 +66,9 @@ impl Intaker {
                 Run { messages: alike.iter().collect(), partition: partition.number, source };
             let mut target = self.message_target.clone();
             target.options.format = target.options.format.or(sender.format.map(Format::from));
+            if is_tombstone.contains(&alike[0].offset) {
+                target.make_json();
+            }
             let opening = sender
                 .opening
                 .as_deref()
@@ -107,7 +124,7 @@ impl Intaker {
         let envelope = |at: usize| run.envelope(run.messages[at], header.as_deref());
         let owners = records.positions(places.iter().cloned());
         let mut failures = Vec::new();
-        if target.members.len() < self.target.members.len() {
+        if self.table.columns.iter().any(|it| it.metadata.is_some()) {
             let envelopes: Vec<Envelope> = owners.iter().copied().map(envelope).collect();
             failures = envelope::fill(&mut decoded, &self.table, maker.zone, envelopes.iter())
                 .map_err(Refusal::failed)?;

@@ -1,9 +1,10 @@
 //! From a request's bytes to the rows and rejects that it would add.
 
 use arrow::array::RecordBatch;
+use bytes::Bytes;
 use penstock_decode::{Body, Compression, Content, Reject, Target};
 use penstock_project::{Format, Table};
-use penstock_store::instants;
+use penstock_store::{ReplicaState, instants};
 use penstock_timeline::{END, Instant, NULL_TIME, Range};
 use penstock_wire::{Identity, Parcel, Request, content_hash};
 
@@ -115,6 +116,13 @@ impl Batch {
         Batch { entry, encoded, claim, places, earliest: END, lease }
     }
 
+    fn finish(mut self) -> Result<Self, Refusal> {
+        if self.entry.bytes() >= LARGE_BYTES {
+            self.encoded = Some(self.entry.encode().map_err(Refusal::failed)?);
+        }
+        Ok(self)
+    }
+
     pub fn add_rows(&mut self, rows: RecordBatch, maker: &RowMaker) -> Result<(), Refusal> {
         if let Some(time) = maker.table.time {
             let times = instants(rows.column(time), maker.zone);
@@ -166,10 +174,21 @@ impl Intaker {
             Parcel::Messages(messages) => self.fill_from_messages(&mut batch, &messages, maker)?,
             Parcel::Heartbeat(_) => {}
         }
-        if batch.entry.bytes() >= LARGE_BYTES {
-            batch.encoded = Some(batch.entry.encode().map_err(Refusal::failed)?);
-        }
-        Ok(batch)
+        batch.finish()
+    }
+
+    pub(super) fn decode_changes(
+        &self,
+        source: &str,
+        lines: Bytes,
+        state: ReplicaState,
+        maker: &RowMaker,
+        lease: Lease,
+    ) -> Result<Batch, Refusal> {
+        let mut batch = Batch::new(lease);
+        batch.entry.marks.replica = Some(state);
+        self.fill(&mut batch, &Body::of_json_lines(lines), Some(source), None, maker)?;
+        batch.finish()
     }
 
     fn fill_from_request(

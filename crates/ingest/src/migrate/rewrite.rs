@@ -80,7 +80,7 @@ impl Migration<'_> {
             |at: &usize| self.origins[*at].is_some() || self.table.columns[*at].generated.is_none();
         let read = (0..count).filter(is_read).map(|at| (columns[at].clone(), absent[at].clone()));
         let (given, absent): (Vec<_>, Vec<_>) = read.unzip();
-        let (declared, failures) = rules.apply(&given, &absent)?;
+        let (declared, failures) = rules.apply(&given, &absent, &mut Default::default())?;
         if let Some(why) = failures.values().next() {
             anyhow::bail!(
                 "a new column of `{}` cannot be computed for an earlier row: {why}",

@@ -10,6 +10,7 @@ use penstock_project::{Table, hidden};
 use penstock_store::{Chunk, Commit, Snapshot, instants};
 use penstock_timeline::{Instant, Zone};
 
+use crate::rows::RowMaker;
 use crate::{Loader, Stored, keyed};
 
 pub(super) struct Upserts<'a> {
@@ -36,7 +37,8 @@ impl<'a> Upserts<'a> {
             unchanged_at: changes.ledger.unchanged_at,
             rows: Vec::new(),
         };
-        for file in &changes.files {
+        // A version or a position says for itself whether it is too late.
+        for file in changes.files.iter().filter(|_| table.ordered_by().is_none()) {
             for batch in changes.read(file)? {
                 let batch = batch?;
                 for (key, at) in upserts.keys(&batch)?.iter().zip(arrivals(&batch)) {
@@ -67,18 +69,23 @@ impl<'a> Upserts<'a> {
     }
 
     /// The changes that the rows make, in the order of their arrival.
-    pub fn write(self, loader: &Loader, stored: &Stored, commit: &mut Commit) -> Result<()> {
+    pub fn write(
+        self,
+        loader: &Loader,
+        stored: &Stored,
+        maker: &RowMaker,
+        commit: &mut Commit,
+    ) -> Result<()> {
         let rows = concat_batches(&stored.appended.spec.schema, &self.rows)?;
         let (arrivals, mut order) = (arrivals(&rows), Vec::from_iter(0..rows.num_rows() as u32));
         order.sort_by_key(|row| arrivals[*row as usize]);
-        let rows =
-            Chunk::new(take_record_batch(&rows, &UInt32Array::from(order))?, &stored.appended);
-        keyed::upsert(
-            loader,
-            stored,
-            stored.folded.as_ref().context("a keyed table")?,
-            &[rows],
-            commit,
-        )
+        let (changes, folded) =
+            (&*stored.appended, stored.folded.as_ref().context("a keyed table")?);
+        let (schema, mut columns, count) =
+            take_record_batch(&rows, &UInt32Array::from(order))?.into_parts();
+        let at = schema.index_of(hidden::INGESTED_AT)?;
+        columns[at] = maker.now(schema.field(at), count);
+        let rows = Chunk::new(RecordBatch::try_new(schema, columns)?, changes);
+        keyed::apply_chunks(loader, [changes, folded], &[rows], commit)
     }
 }

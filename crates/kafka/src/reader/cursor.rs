@@ -77,8 +77,8 @@ impl Cursor {
 
     pub fn push(&mut self, message: &Message) {
         if message.offset >= self.next && !self.must_seek {
-            // A tombstone only moves the offset on.
-            if !message.value.is_empty() {
+            // A tombstone can delete its key's row.
+            if !message.value.is_empty() || message.key.is_some() {
                 self.batch.push(message);
             }
             (self.next, self.surveys_at_end) = (message.offset + 1, None);

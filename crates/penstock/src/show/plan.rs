@@ -14,11 +14,21 @@ pub fn plan(plan: &Plan, zone: Zone, is_offline: bool) -> String {
             None => format!("  {} (no intervals)", view.name),
         });
         let width = view.inputs.iter().map(|cost| cost.input.len()).max().unwrap_or(0);
-        lines.extend(
-            view.inputs
-                .iter()
-                .map(|cost| format!("    in {:width$}  restates {}", cost.input, reach(cost))),
-        );
+        for cost in &view.inputs {
+            lines.push(format!("    in {:width$}  restates {}", cost.input, reach(cost)));
+            let columns = cost.columns.as_ref().map(|names| match &names[..] {
+                [] => "an update costs nothing".into(),
+                _ => format!("an update counts only if it changes {}", names.join(", ")),
+            });
+            let downstream = (!cost.downstream.is_empty())
+                .then(|| format!("then also: {}", cost.downstream.join(", ")));
+            lines.extend(
+                columns
+                    .into_iter()
+                    .chain(downstream)
+                    .map(|it| format!("       {:width$}  {it}", "")),
+            );
+        }
     }
     printable(&lines.join("\n")) + "\n"
 }
@@ -130,6 +140,8 @@ fn reach(cost: &EventCost) -> String {
         Reach::Intervals { at_most } => format!("up to {}", count(*at_most, "interval")),
         Reach::EarlierIntervals => "every earlier interval".into(),
         Reach::LaterIntervals => "every later interval".into(),
+        Reach::FromTheChangeOn => "the intervals from the time of the change on".into(),
+        Reach::Nothing => "nothing, as `ignore_changes` says".into(),
         Reach::Everything { because } => format!("everything: {because}"),
     }
 }

@@ -50,8 +50,11 @@ fn chore_lines(chore: &Chore, zone: Zone) -> Vec<String> {
 fn load_lines(table: &str, report: &LoadReport) -> Vec<String> {
     let mut parts = Vec::new();
     let files = (report.files > 0).then(|| count(report.files as u64, "file"));
-    let origins: Vec<String> =
-        files.into_iter().chain(report.topic.iter().map(|it| format!("the topic {it}"))).collect();
+    let origins: Vec<String> = files
+        .into_iter()
+        .chain(report.topic.iter().map(|it| format!("the topic {it}")))
+        .chain(report.source_table.clone())
+        .collect();
     if !origins.is_empty() {
         parts.push(format!(
             "loaded {} from {}",
@@ -62,6 +65,7 @@ fn load_lines(table: &str, report: &LoadReport) -> Vec<String> {
     if let Some(keys) = &report.keyed {
         let counts = [keys.inserted, keys.updated, keys.deleted].map(number);
         parts.push(format!("{} inserted, {} updated, {} deleted", counts[0], counts[1], counts[2]));
+        parts.extend((keys.outdated > 0).then(|| format!("{} outdated", number(keys.outdated))));
     }
     if report.replaced > 0 {
         parts.push(format!("replacing {}", count(report.replaced, "row")));

@@ -53,6 +53,10 @@ pub(super) fn input_options(options: &mut Options) -> Result<InputOptions, Diagn
             _ => Err(setting.invalid(r"expected one ASCII character, such as ';' or '\t'")),
         }
     })?;
+    let decimals_are_digits = options.read("decimal_handling", |setting| {
+        implies(setting, Format::Debezium)?;
+        setting.one_of(&[("precise", false), ("string", true)])
+    })?;
     let time_format = |setting: &Setting| match StrftimeItems::new(&setting.value).parse() {
         Ok(_) if setting.value.contains('%') => Ok(setting.value.clone()),
         _ => Err(setting.invalid("expected a strftime pattern, such as '%d/%m/%Y %H:%M'")),
@@ -67,6 +71,7 @@ pub(super) fn input_options(options: &mut Options) -> Result<InputOptions, Diagn
         log_format,
         pattern,
         delimiter,
+        decimals_are_digits,
         headerless: options.read("header", Setting::flag)? == Some(false),
         decimal_comma: options.read("decimal_mark", |it| it.one_of(&marks))?.unwrap_or(false),
         epoch: options.read("epoch", |setting| setting.one_of(&EpochUnit::NAMES))?,

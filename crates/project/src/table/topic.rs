@@ -47,7 +47,7 @@ impl Topic {
                 Err(setting
                     .name_site
                     .error("reading from Kafka needs both `source` and `topic`")
-                    .help("`source` names a [connections.NAME] section of penstock.toml"))
+                    .help("`source` names a [connections.NAME] section of penstock.toml; for PostgreSQL, give `source_table`"))
             }),
         }
     }

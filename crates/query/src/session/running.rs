@@ -81,14 +81,10 @@ fn stopped() -> DataFusionError {
 }
 
 impl Sorter for Session {
-    fn sort(&self, tables: &[Snapshot], columns: &[&str]) -> anyhow::Result<Batches> {
-        let scan = |snapshot: &Snapshot| StoredTable::scan_of(Arc::new(snapshot.clone()));
-        let mut rows = scan(&tables[0])?;
-        for table in &tables[1..] {
-            rows = rows.union(scan(table)?.build()?)?;
-        }
+    fn sort(&self, table: &Snapshot, columns: &[&str]) -> anyhow::Result<Batches> {
+        let rows = StoredTable::scan_of(Arc::new(table.clone()))?;
         let plan = rows.sort(columns.iter().map(|&name| ident(name).sort(true, true)))?.build()?;
-        let schema = tables[0].spec.schema.clone();
+        let schema = table.spec.schema.clone();
         Ok(Box::new(
             self.run(&plan, self.full_effort())?.map(move |batch| Ok(conform(&batch?, &schema)?)),
         ))

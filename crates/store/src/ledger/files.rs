@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::{Error, Ledger, Result, Snapshot};
 
 /// Raised whenever an older release would misread a ledger, or drop part of it when committing.
-const FORMAT: u32 = 4;
+const FORMAT: u32 = 5;
 /// An id is a version and this many random bits, so that no two attempts share a name.
 const NONCE_BITS: u32 = 24;
 

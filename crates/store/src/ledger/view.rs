@@ -41,6 +41,8 @@ pub struct ViewState {
     /// The definition that a rollback has taken back. It is not applied while the project has it.
     pub withdrawn: Option<String>,
     pub failed_rebuild: Option<FailedRebuild>,
+    /// The inputs in `ignore_changes`.
+    pub ignored: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Operator};
 use penstock_timeline::{Step, TimeMap};
 
-use super::{Bound, Demand, Lineage};
+use super::{Bound, Demand, Lineage, history};
 
 /// In every row that passes, the column `to` is no earlier, or no later, than `steps` from `from`.
 pub(super) struct Comparison {
@@ -42,6 +42,11 @@ impl Comparison {
             ));
         };
         for part in split_conjunction(condition) {
+            // What is valid at a time depends on no change after it; see `history`.
+            if let Some((time, end)) = history::before_end(lineage, part) {
+                add(end, Operator::LtEq, time);
+                continue;
+            }
             match part {
                 Expr::BinaryExpr(it) => add(&it.left, it.op, &it.right),
                 Expr::Between(it) if !it.negated => {

@@ -31,12 +31,44 @@ pub(crate) fn identify_scans(plan: LogicalPlan) -> Result<(LogicalPlan, Vec<Scan
             map: TimeMap::UNKNOWN,
             cause: None,
             columns,
+            reads: None,
+            is_history: false,
+            is_ignored: false,
             time,
             id: scan_id(&source),
         });
         Ok(Transformed::yes(LogicalPlan::TableScan(TableScan { source, ..scan.clone() })))
     })?;
+    let histories = analysis::history_scans(&plan.data);
+    scans.iter_mut().for_each(|scan| scan.is_history = histories.contains(&scan.id));
     Ok((plan.data, scans))
+}
+
+/// Finds what each scan of a keyed table reads, once the optimiser has dropped the rest.
+pub(crate) fn find_reads(session: &Session, plan: &LogicalPlan, scans: &mut [Scan]) -> Result<()> {
+    let keyed = |node: &LogicalPlan| match node {
+        LogicalPlan::TableScan(scan) => {
+            StoredTable::of_scan(scan).is_some_and(|it| !it.pinned.snapshot.spec.key.is_empty())
+        }
+        _ => false,
+    };
+    let stop_at_keyed = |node: &LogicalPlan| {
+        Ok(if keyed(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
+    if plan.apply_with_subqueries(stop_at_keyed)? != TreeNodeRecursion::Stop {
+        return Ok(());
+    }
+    session.optimize(plan)?.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node
+            && let Some(known) =
+                scans.iter_mut().find(|it| it.id == scan_id(&scan.source)).filter(|_| keyed(node))
+        {
+            let names = scan.projected_schema.fields().iter().map(|it| it.name().clone());
+            known.reads.get_or_insert_default().extend(names);
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(())
 }
 
 fn columns_named(plan: &LogicalPlan) -> Result<HashSet<String>> {

@@ -89,8 +89,10 @@ impl Part<'_> {
         }
     }
 
-    fn lifetime(&self) -> Option<Lifetime> {
+    fn lifetime(&self, table: &Pinned) -> Option<Lifetime> {
         match self {
+            Part::File(file) if !table.outdated(file).is_empty() => None,
+            Part::Chunk(_) if table.unfolded.is_some() => None,
             Part::File(file) if file.is_small() => Some(Lifetime::UntilCompacted),
             Part::File(_) => Some(Lifetime::Lasting),
             Part::Chunk(chunk) => (!chunk.is_small()).then_some(Lifetime::UntilFlushed),
@@ -106,7 +108,11 @@ fn only(table: &Pinned, parts: &[Part]) -> Pinned {
             Part::Chunk(chunk) => tail.push(chunk.clone()),
         }
     }
-    Pinned { snapshot: Arc::new(table.snapshot.with_files(files)), tail }
+    Pinned {
+        snapshot: Arc::new(table.snapshot.with_files(files)),
+        tail,
+        unfolded: table.unfolded.clone(),
+    }
 }
 
 impl Partials {
@@ -157,7 +163,7 @@ impl Partials {
             let latest = part.times(table).hull().map_or(NULL_TIME, |range| range.end - 1);
             let (scan, interval) =
                 (scan_id(&aggregate.scan.source), interval.map_or(0, |it| it.floor(latest)));
-            match part.lifetime() {
+            match part.lifetime(table) {
                 Some(lifetime) => {
                     shelves.entry(Shelf { scan, interval, lifetime }).or_default().push(part)
                 }

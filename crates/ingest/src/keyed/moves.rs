@@ -1,0 +1,94 @@
+//! A change of key is a delete and an insert. If the insert leaves a large value out as unchanged,
+//! it gets the one that the deleted row had.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, UInt32Array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{concat_batches, filter_record_batch, take, take_record_batch};
+use arrow::row::{RowConverter, Rows, SortField};
+use penstock_decode::Operation;
+use penstock_project::hidden;
+use penstock_store::with_schema;
+
+use super::keys;
+use super::merge::{Merge, Source, operations};
+use super::units::Shelf;
+
+fn position(rows: &RecordBatch, row: usize) -> Option<&str> {
+    let positions = rows.column_by_name(hidden::POSITION)?.as_string::<i32>();
+    positions.is_valid(row).then(|| positions.value(row))
+}
+
+/// The moves in `source`, as upserts.
+pub(super) fn completed(merge: &Merge, source: &Source) -> Result<RecordBatch> {
+    let (schema, key) = (&merge.changes.spec.schema, &merge.folded.spec.key);
+    let kinds =
+        key.iter().map(|it| Ok(SortField::new(schema.field_with_name(it)?.data_type().clone())));
+    let converter = RowConverter::new(kinds.collect::<Result<_>>()?)?;
+    let keys_of = |rows: &RecordBatch| converter.convert_columns(&keys::columns(rows, key));
+
+    let pairs = source.with_operation(|it| matches!(it, Operation::Delete | Operation::Move))?;
+    let (mut deletes, mut left) = (HashMap::new(), Vec::new());
+    for (row, (operation, _)) in operations(&pairs).enumerate() {
+        match operation {
+            Operation::Delete => drop(deletes.insert(position(&pairs, row), row as u32)),
+            _ => left.extend(deletes.remove(&position(&pairs, row))),
+        }
+    }
+    let left = take_record_batch(&pairs, &UInt32Array::from(left))?;
+    let left_keys = keys_of(&left)?;
+    let left_keys: HashSet<_> = left_keys.iter().collect();
+    let was_left = |rows: &RecordBatch| -> Result<BooleanBuffer> {
+        Ok(keys_of(rows)?.iter().map(|it| left_keys.contains(&it)).collect())
+    };
+
+    let mut batches = Vec::new();
+    for file in Shelf::of(merge.folded)?.holding(&keys::columns(&left, key))? {
+        let rows = merge.folded.read_columns(file, |_| true)?;
+        batches.push(with_schema(&filter_record_batch(&rows, &was_left(&rows)?.into())?, schema)?);
+    }
+    batches.push(source.select(|rows| {
+        Ok(&was_left(rows)? | &operations(rows).map(|it| it.0 == Operation::Move).collect())
+    })?);
+    let rows = concat_batches(schema, &batches)?;
+    follow(&rows, &keys_of(&rows)?)
+}
+
+/// Goes through stored rows and then changes, keeping for each key the row that has each value.
+fn follow(rows: &RecordBatch, keys: &Rows) -> Result<RecordBatch> {
+    let (mut held, mut deleted, mut moved) = (HashMap::new(), HashMap::new(), Vec::new());
+    for (row, (operation, unchanged)) in operations(rows).enumerate() {
+        let before: Option<Vec<Option<u32>>> = match operation {
+            Operation::Delete => {
+                deleted.insert(position(rows, row), held.remove(&keys.row(row)));
+                continue;
+            }
+            Operation::Move => deleted.remove(&position(rows, row)).flatten(),
+            _ => held.remove(&keys.row(row)),
+        };
+        let mut cells = vec![Some(row as u32); rows.num_columns()];
+        for at in
+            Operation::unchanged(unchanged).filter_map(|it| rows.schema_ref().index_of(&it).ok())
+        {
+            cells[at] = before.as_ref().and_then(|it| it[at]);
+        }
+        moved.extend((operation == Operation::Move).then(|| cells.clone()));
+        held.insert(keys.row(row), cells);
+    }
+    let fields = rows.schema_ref().fields();
+    let spell = |cells: &Vec<Option<u32>>| {
+        let missing = fields.iter().zip(cells).filter(|(_, it)| it.is_none());
+        Operation::Upsert.leaving_out(missing.map(|(field, _)| field.name().as_str()))
+    };
+    let column = |(at, values): (usize, &ArrayRef)| match fields[at].name().as_str() {
+        hidden::OPERATION => {
+            Ok(Arc::new(StringArray::from_iter_values(moved.iter().map(spell))) as _)
+        }
+        _ => take(values, &moved.iter().map(|it| it[at]).collect::<UInt32Array>(), None),
+    };
+    let columns = rows.columns().iter().enumerate().map(column);
+    Ok(RecordBatch::try_new(rows.schema(), columns.collect::<Result<_, _>>()?)?)
+}

@@ -1,0 +1,13 @@
+//! Reads PostgreSQL tables, and then their changes by logical replication, as JSON lines.
+
+mod catalog;
+mod client;
+mod feed;
+mod lines;
+mod setup;
+mod snapshot;
+mod stream;
+
+pub use catalog::{SourceColumn, SourceTable, UniqueKey, tables};
+pub use client::Address;
+pub use feed::{Changes, Event, Feed, Subscription, Wanted};

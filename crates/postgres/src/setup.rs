@@ -1,0 +1,279 @@
+//! Checks a database and its tables, and makes the publication and the slot. Each mistake names
+//! its fix.
+
+use anyhow::{Context, Result, bail, ensure};
+use penstock_project::{Member, Replica, Table};
+use penstock_wire::content_hash;
+use pg_walstream::parse_lsn;
+use serde::Deserialize;
+
+use crate::catalog::{self, SourceColumn, SourceTable};
+use crate::client::{Client, identifier, literal};
+use crate::{Subscription, Wanted};
+
+/// A table, and the source's columns that it takes.
+pub(crate) struct Copy {
+    pub source: SourceTable,
+    /// Each with the position of its column in the table.
+    pub columns: Vec<(SourceColumn, usize)>,
+    pub shape: String,
+    /// The table's columns that the source no longer has.
+    pub missing: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Published {
+    oid: u32,
+    /// Changes if the table has been out of the publication.
+    membership: String,
+    is_partial: bool,
+}
+
+/// Gives what tells this database and slot from any other.
+pub(crate) fn check_server(client: &mut Client, subscription: &Subscription) -> Result<String> {
+    ensure!(client.0.server_version() >= 130_000, "it needs PostgreSQL 13 or later");
+    let level = client.text("SHOW wal_level")?;
+    ensure!(
+        level == "logical",
+        "its wal_level is {level}\nhelp: run `ALTER SYSTEM SET wal_level = logical`, and restart PostgreSQL"
+    );
+    let database = "SELECT system_identifier || '/' || (SELECT oid FROM pg_database WHERE datname = current_database()) \
+                    FROM pg_control_system()";
+    Ok(format!("{}/{}", client.text(database)?, subscription.slot))
+}
+
+pub(crate) fn connect_for_replication(
+    control: &mut Client,
+    subscription: &Subscription,
+) -> Result<Client> {
+    Client::connect(&subscription.address, true).or_else(|error| {
+        let may = control
+            .text("SELECT rolreplication OR rolsuper FROM pg_roles WHERE rolname = current_user")?;
+        ensure!(may == "t", "{error}\nhelp: run `ALTER ROLE {} REPLICATION`", user(control)?);
+        Err(error)
+    })
+}
+
+fn user(client: &mut Client) -> Result<String> {
+    client.text("SELECT quote_ident(current_user)")
+}
+
+/// Adds the tables to the publication if need be. One that is unfit is never added, as that would
+/// make the database refuse its updates.
+pub(crate) fn copies(client: &mut Client, subscription: &Subscription) -> Result<Vec<Copy>> {
+    let replicas = || subscription.tables.iter().map(Wanted::replica);
+    let found = catalog::named(client, replicas().map(|it| [&*it.schema, &*it.table]))?;
+    let mut copies = Vec::new();
+    for wanted in &subscription.tables {
+        let replica @ Replica { schema, table, .. } = wanted.replica();
+        let source = found.iter().find(|it| it.schema == *schema && it.name == *table);
+        let source = source.with_context(|| {
+            format!(
+                "it has no table {replica}\nhelp: check `source_table` of `{}`",
+                wanted.table.name
+            )
+        })?;
+        ensure!(
+            source.is_logged,
+            "{replica} is unlogged\nhelp: run `ALTER TABLE {} SET LOGGED`",
+            source.sql_name()
+        );
+        if !source.may_read {
+            let (user, schema) = (user(client)?, identifier(schema));
+            bail!(
+                "{replica} may not be read\nhelp: run `GRANT USAGE ON SCHEMA {schema} TO {user}; GRANT SELECT ON {} TO {user}`",
+                source.sql_name()
+            );
+        }
+        copies.push(Copy::of(wanted, source)?);
+    }
+    let published = publish(client, subscription, &copies)?;
+    for (copy, wanted) in copies.iter_mut().zip(&subscription.tables) {
+        let membership =
+            published.iter().find(|it| it.oid == copy.source.oid).map(|it| &it.membership);
+        let columns = copy.columns.iter().map(|(it, at)| {
+            (it.number, &it.base, it.modifier, it.is_array, &wanted.table.columns[*at].member.kind)
+        });
+        let shape = serde_json::json!([copy.source.oid, membership, columns.collect::<Vec<_>>()]);
+        copy.shape = format!("{:016x}", content_hash(shape.to_string().as_bytes()));
+    }
+    Ok(copies)
+}
+
+impl Copy {
+    fn of(wanted: &Wanted, source: &SourceTable) -> Result<Self> {
+        let (table, replica) = (&wanted.table, wanted.replica());
+        let (mut columns, mut missing) = (Vec::new(), Vec::new());
+        for (at, column) in
+            table.columns.iter().enumerate().filter(|(_, it)| it.generated.is_none())
+        {
+            let (member, name) = (std::slice::from_ref(&column.member), &column.member.name);
+            let exact = source.columns.iter().find(|it| it.name == *name);
+            match exact.or_else(|| {
+                source.columns.iter().find(|it| Member::find(member, &it.name).is_some())
+            }) {
+                Some(found) if found.is_generated => bail!(
+                    "`{name}` is generated in {replica}, so its log lacks it\n\
+                     help: leave it out of `{}`, or declare it GENERATED ALWAYS AS (…) there too",
+                    table.name
+                ),
+                Some(found) => columns.push((found.clone(), at)),
+                // It was dropped there. Here, it may still be read.
+                None if wanted.state.is_some() && !table.key.contains(&at) => {
+                    missing.push(name.clone())
+                }
+                None => bail!(
+                    "{replica} has no column `{name}`\nhelp: check the columns of `{}`",
+                    table.name
+                ),
+            }
+        }
+        let copy = Copy { source: source.clone(), columns, shape: String::new(), missing };
+        copy.check_key(table, replica).map(|()| copy)
+    }
+
+    fn check_key(&self, table: &Table, replica: &Replica) -> Result<()> {
+        let key = self.columns.iter().filter(|(_, at)| table.key.contains(at));
+        let (key, source): (Vec<&String>, _) =
+            (key.map(|(it, _)| &it.name).collect(), &self.source);
+        ensure!(
+            key.len() == table.key.len(),
+            "the key of `{}` must be columns of {replica}",
+            table.name
+        );
+        let Some(unique) =
+            source.unique_keys.iter().find(|it| it.columns.iter().all(|it| key.contains(&it)))
+        else {
+            let columns: Vec<String> = key.iter().map(|it| identifier(it)).collect();
+            bail!(
+                "nothing keeps the key of `{}` unique in {replica} after every change\n\
+                 help: declare that table's own key, or run `ALTER TABLE {} ADD PRIMARY KEY ({})`",
+                table.name,
+                source.sql_name(),
+                columns.join(", ")
+            );
+        };
+        let identity = source.unique_keys.iter().find(|it| it.is_identity);
+        if !source.has_full_identity
+            && identity.is_none_or(|it| !key.iter().all(|name| it.columns.contains(name)))
+        {
+            let index = format!("USING INDEX {}", identifier(&unique.index));
+            bail!(
+                "the replica identity of {replica} lacks the key of `{}`, so its deletes would too\n\
+                 help: run `ALTER TABLE {} REPLICA IDENTITY {}`",
+                table.name,
+                source.sql_name(),
+                if unique.columns.len() == key.len() { &index } else { "FULL" }
+            );
+        }
+        Ok(())
+    }
+}
+
+fn publish(
+    client: &mut Client,
+    subscription: &Subscription,
+    copies: &[Copy],
+) -> Result<Vec<Published>> {
+    let (name, quoted) =
+        (literal(&subscription.publication), identifier(&subscription.publication));
+    let query = format!(
+        "SELECT c.oid::bigint, concat(p.oid, '/', r.oid) AS membership,
+            NOT (p.pubinsert AND p.pubupdate AND p.pubdelete AND p.pubtruncate)
+                OR coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL AS is_partial
+         FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
+         JOIN pg_namespace n ON n.nspname = t.schemaname JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+         LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = c.oid WHERE p.pubname = {name}"
+    );
+    let mut published: Vec<Published> = client.rows(&query)?;
+    let lacking = copies.iter().filter(|copy| published.iter().all(|it| it.oid != copy.source.oid));
+    let lacking: std::collections::BTreeSet<String> =
+        lacking.map(|it| format!("ONLY {}", it.source.sql_name())).collect();
+    if !lacking.is_empty() {
+        let tables = Vec::from_iter(lacking).join(", ");
+        let statement = match client
+            .text(&format!("SELECT count(*) FROM pg_publication WHERE pubname = {name}"))?
+            .as_str()
+        {
+            "0" => format!(
+                "CREATE PUBLICATION {quoted} FOR TABLE {tables} WITH (publish_via_partition_root = true)"
+            ),
+            _ => format!("ALTER PUBLICATION {quoted} ADD TABLE {tables}"),
+        };
+        if let Err(error) = client.run(&statement) {
+            bail!("cannot publish its tables: {error}\nhelp: as their owner, run `{statement}`");
+        }
+        published = client.rows(&query)?;
+    }
+    for Copy { source, .. } in copies {
+        ensure!(
+            published.iter().any(|it| it.oid == source.oid && !it.is_partial),
+            "the publication {quoted} does not give every change to {}\n\
+             help: it must publish every kind of change, with publish_via_partition_root, and with no WHERE or list of columns",
+            source.sql_name()
+        );
+    }
+    Ok(published)
+}
+
+#[derive(Deserialize)]
+struct Slot {
+    confirmed: Option<String>,
+    is_lost: bool,
+    is_ours: bool,
+}
+
+/// Makes sure that the slot has all the changes that each table lacks.
+pub(crate) fn check_slot(
+    client: &mut Client,
+    subscription: &Subscription,
+    stream: &str,
+) -> Result<()> {
+    let (slot, name) = (&subscription.slot, literal(&subscription.slot));
+    let found: Option<Slot> = client
+        .rows(&format!(
+            "SELECT confirmed_flush_lsn AS confirmed, wal_status IS NOT DISTINCT FROM 'lost' AS is_lost,
+                coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS is_ours
+             FROM pg_replication_slots WHERE slot_name = {name}"
+        ))?
+        .pop();
+    ensure!(
+        found.as_ref().is_none_or(|it| it.is_ours),
+        "the slot {slot} is used for something else\nhelp: set another `slot`"
+    );
+    let confirmed = found.as_ref().filter(|it| !it.is_lost).and_then(|it| it.confirmed.as_deref());
+    let (confirmed, end) = (confirmed.map(parse_lsn).transpose()?, client.log_end()?);
+    for wanted in subscription.tables.iter().filter(|it| !it.is_copied_again) {
+        let why = match (&wanted.state, confirmed) {
+            (None, _) => continue,
+            (Some(state), _) if state.stream != stream => {
+                "it was copied from another database or slot".into()
+            }
+            (_, None) => format!("the slot {slot} is lost"),
+            (Some(state), _) if state.next > end => {
+                "the database has gone back to an earlier state".into()
+            }
+            (Some(state), Some(confirmed)) if state.next < confirmed => {
+                format!("the slot {slot} has moved past it")
+            }
+            _ => continue,
+        };
+        bail!(
+            "`{}` may have missed changes: {why}\nhelp: copy the tables again with `penstock run --resnapshot {}`",
+            wanted.table.name,
+            wanted.replica().source
+        );
+    }
+    if confirmed.is_none() {
+        found
+            .map(|_| client.run(&format!("SELECT pg_drop_replication_slot({name})")))
+            .transpose()?;
+        client
+            .run(&format!("SELECT pg_create_logical_replication_slot({name}, 'pgoutput')"))
+            .context(NO_SLOT)?;
+    }
+    Ok(())
+}
+
+pub(crate) const NO_SLOT: &str =
+    "cannot make a replication slot (max_replication_slots must leave room for two)";
