@@ -11,6 +11,8 @@ pub enum Operation {
     Read,
     /// An insert whose unchanged values are in the row that was deleted at the same position.
     Move,
+    /// A move that has been given those values.
+    Arrival,
     Truncate,
 }
 
@@ -21,6 +23,7 @@ impl Operation {
             Operation::Delete => "delete",
             Operation::Read => "read",
             Operation::Move => "move",
+            Operation::Arrival => "arrival",
             Operation::Truncate => "truncate",
         }
     }
@@ -47,6 +50,7 @@ impl Operation {
             Operation::Delete,
             Operation::Read,
             Operation::Move,
+            Operation::Arrival,
             Operation::Truncate,
         ];
         let found = all.into_iter().find_map(|it| Some((it, text.strip_prefix(it.word())?)));

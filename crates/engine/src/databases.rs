@@ -199,7 +199,9 @@ impl Engine {
             {
                 runs[at].load = match &mut read {
                     Ok(reports) => Ok(reports.next().unwrap_or_default()),
-                    Err(error) => Err(anyhow!("cannot read the database {source}: {error:#}")),
+                    // The cause is told once.
+                    Err(error) => Err(std::mem::replace(error, anyhow!("see above"))
+                        .context(format!("cannot read the database {source}"))),
                 };
             }
         }

@@ -132,7 +132,11 @@ impl Engine {
                     .extend(altered.map(|name| (name, snapshot.next_version())));
             }
             (commit.ledger.view, commit.ledger.previous) = (None, None);
-            if table.is_keyed() && spec.schema != snapshot.spec.schema {
+            let own = |spec: &TableSpec| {
+                let fields = spec.schema.fields().iter().cloned();
+                fields.filter(|it| !hidden::ALL.contains(&it.name().as_str())).collect::<Vec<_>>()
+            };
+            if table.is_keyed() && own(&spec) != own(&snapshot.spec) {
                 // Its files are read again, which fills the new column.
                 commit.ledger.files_are_whole = false;
             }

@@ -50,7 +50,7 @@ const TABLES: &str = "
         c.relreplident = 'f' AS has_full_identity,
         (SELECT coalesce(json_agg(json_build_object(
                 'name', a.attname, 'comment', col_description(c.oid, a.attnum), 'number', a.attnum,
-                'base', coalesce(e.typname, b.typname), 'modifier', greatest(a.attypmod, t.typtypmod),
+                'base', coalesce(e.typname, b.typname), 'modifier', greatest(a.atttypmod, t.typtypmod),
                 'is_array', e.oid IS NOT NULL, 'is_generated', a.attgenerated <> '') ORDER BY a.attnum), '[]')
             FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
             JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)

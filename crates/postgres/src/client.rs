@@ -76,8 +76,9 @@ pub(crate) struct Client(pub PgReplicationConnection);
 /// The server's own words.
 pub(crate) fn said(error: ReplicationError) -> Error {
     let text = error.to_string();
+    let text = text.split("\nROUTINE: ").next().unwrap_or_default();
     let start = ["ERROR: ", "FATAL: "].iter().find_map(|it| Some(text.find(it)? + it.len()));
-    let without_kind = || text.split_once("error: ").map_or(&*text, |it| it.1);
+    let without_kind = || text.split_once("error: ").map_or(text, |it| it.1);
     anyhow!("{}", start.map_or_else(without_kind, |it| &text[it..]).trim())
 }
 

@@ -4,6 +4,7 @@
 mod arithmetic;
 mod bounded;
 mod buckets;
+mod coalesce;
 mod conversion;
 mod series;
 mod shifting;
@@ -31,6 +32,7 @@ pub(crate) fn register(registry: &mut SessionState, zone: Zone) -> Result<()> {
     for name in bounded::NAMES {
         registry.register_udf(bounded::Bounded::replacing(registry.udf(name)?))?;
     }
+    registry.register_udf(coalesce::Coalesce::replacing(registry.udf("coalesce")?))?;
     registry.register_udaf(sum::CheckedSum::replacing(registry.udaf("sum")?))?;
     for name in ["generate_series", "range"] {
         let stock = registry.table_functions()[name].function().clone();

@@ -43,6 +43,8 @@ pub struct Ledger {
     pub arrived: Arrivals,
     /// When a keyed table last got a row that changed nothing, and so left no trace.
     pub unchanged_at: Option<Instant>,
+    /// The same for a delete.
+    pub deleted_nothing_at: Option<Instant>,
     /// For each column whose stored values a change of definition has altered, the version that did.
     pub column_changes: BTreeMap<String, u64>,
     pub schemas: Option<SchemaLog>,

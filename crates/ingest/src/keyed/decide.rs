@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use arrow::array::{AsArray, RecordBatch};
+use arrow::buffer::ScalarBuffer;
 use arrow::compute::partition;
 use arrow::datatypes::Int64Type;
 use penstock_decode::Operation;
 use penstock_project::hidden;
-use penstock_store::DataFile;
+use penstock_store::{DataFile, instants};
+use penstock_timeline::Instant;
 
 use super::deletions::{Deleted, Lookup};
 use super::keys::{self, Keys};
@@ -29,6 +31,14 @@ pub(super) struct Decision<'a> {
     /// A change to each key that is left deleted, and the row that has the delete's rank.
     pub deleted: Vec<(Place, Place)>,
     pub counts: KeyedChanges,
+    pub traceless: Traceless,
+}
+
+/// When the last upsert and the last delete came that changed nothing, and so left no step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Traceless {
+    pub upsert: Option<Instant>,
+    pub delete: Option<Instant>,
 }
 
 /// What becomes of one key.
@@ -62,6 +72,7 @@ struct Decider<'a, 'b> {
     ranks: &'b [Ranks; 3],
     operations: Vec<(Operation, &'b str)>,
     arrivals: [&'b [i64]; 2],
+    ingested_at: ScalarBuffer<Instant>,
     truncated: Rank<'b>,
     lookup: Lookup<'b>,
 }
@@ -92,7 +103,7 @@ impl<'a> Decision<'a> {
         let compared = if merge.compares { spec.schema.fields().len() } else { 0 };
         let pool =
             Pool::new(spec.schema.clone(), [stored, changes.clone(), truncates.clone()], compared)?;
-        let (edits, steps, newly_deleted, counts) = Default::default();
+        let (edits, steps, newly_deleted, counts, traceless) = Default::default();
         let mut decider = Decider {
             merge,
             decision: Decision {
@@ -102,12 +113,14 @@ impl<'a> Decision<'a> {
                 edits,
                 steps,
                 deleted: newly_deleted,
+                traceless,
                 counts,
             },
             ranks: &ranks,
             operations,
             arrivals: [&changes, truncates]
                 .map(|it| &it[hidden::LOAD].as_primitive::<Int64Type>().values()[..]),
+            ingested_at: instants(&changes[hidden::INGESTED_AT], merge.folded.lake.zone),
             truncated: deleted.known.truncated.as_deref().map_or(Rank::Unknown, Rank::Position),
             lookup: deleted.lookup(&key),
         };
@@ -209,6 +222,14 @@ impl<'b> Decider<'_, 'b> {
     fn is_outdated(&mut self, state: &State, change: usize, truncates: usize) -> Result<bool> {
         let rank = self.rank((CHANGES, change));
         Ok(match (&state.row, state.deleted_by) {
+            // Its values came from a row that was gone when this was sent again.
+            (Some(row), _)
+                if self.operations[change].0 == Operation::Arrival
+                    && rank != Rank::Unknown
+                    && rank == self.rank(row.place) =>
+            {
+                true
+            }
             (Some(row), _) => rank.is_before(self.rank(row.place)),
             _ if rank.is_before(self.truncated)
                 || (0..truncates).any(|it| rank.is_before(self.rank((TRUNCATES, it)))) =>
@@ -230,6 +251,8 @@ impl<'b> Decider<'_, 'b> {
             let ranked = [Some(place), state.row.as_ref().map(|it| it.place), state.deleted_by];
             state.deleted_by =
                 ranked.into_iter().flatten().find(|it| self.rank(*it) != Rank::Unknown);
+            let last = &mut self.decision.traceless.delete;
+            *last = (*last).max(state.row.is_none().then(|| self.ingested_at[change]));
             self.delete(state, Some(place));
             return Ok(());
         }
@@ -248,6 +271,9 @@ impl<'b> Decider<'_, 'b> {
                 is_delete: false,
                 is_initial,
             });
+        } else {
+            let last = &mut self.decision.traceless.upsert;
+            *last = (*last).max(Some(self.ingested_at[change]));
         }
         *state = State { row: Some(row), deleted_by: None };
         Ok(())

@@ -13,6 +13,7 @@ use penstock_store::{
 };
 use penstock_timeline::RangeSet;
 
+use super::decide::Traceless;
 use super::deletions::Deleted;
 use super::merge::{Merge, Mode, Source};
 use super::order::Rank;
@@ -36,6 +37,7 @@ struct Gathered {
     starts: RangeSet,
     deleted: Vec<Vec<ArrayRef>>,
     counts: KeyedChanges,
+    traceless: Traceless,
 }
 
 impl<'a> Fold<'a> {
@@ -62,6 +64,8 @@ impl<'a> Fold<'a> {
             all.starts = all.starts.union(&starts);
             all.deleted.extend(keys);
             all.counts.add(&decision.counts);
+            all.traceless.upsert = all.traceless.upsert.max(decision.traceless.upsert);
+            all.traceless.delete = all.traceless.delete.max(decision.traceless.delete);
             drop((all, decision));
             Ok(steps.push(0, step_rows)?)
         })?;
@@ -85,7 +89,7 @@ impl<'a> Fold<'a> {
 
     /// `commit` is to `NAME_changes`.
     pub fn add_to(self, commit: &mut Commit) -> Result<KeyedChanges> {
-        let Gathered { replaced, touched, starts, deleted, counts } = self.gathered;
+        let Gathered { replaced, touched, starts, deleted, counts, traceless } = self.gathered;
         let (Merge { changes, folded, threads, now, .. }, ledger) =
             (self.merge, &mut commit.ledger);
         Written { files: commit.add, touched: commit.changed } = self.steps.finish(*threads)?;
@@ -105,7 +109,11 @@ impl<'a> Fold<'a> {
             .transpose()?
             .or(ledger.deletions.take());
         ledger.last_load = self.merge.load;
-        ledger.unchanged_at = (counts.unchanged > 0).then_some(*now).or(ledger.unchanged_at);
+        // A load keeps no steps, so a row that ends as it began leaves no trace either.
+        let is_undone = self.merge.mode != Mode::Steps && counts.unchanged > 0;
+        ledger.unchanged_at =
+            ledger.unchanged_at.max(traceless.upsert).max(is_undone.then_some(*now));
+        ledger.deleted_nothing_at = ledger.deleted_nothing_at.max(traceless.delete);
         ledger.outdated.add(counts.outdated, *now);
         ledger.incomplete.add(counts.incomplete, *now);
         Ok(counts)

@@ -42,6 +42,7 @@ pub(super) struct Merge<'a> {
     pub load: i64,
     pub now: Instant,
     pub threads: usize,
+    /// Its changes can be truncates and moves.
     is_feed: bool,
 }
 
@@ -115,7 +116,7 @@ impl<'a> Merge<'a> {
             load: changes.ledger.last_load + 1,
             now: changes.lake.clock.now(),
             threads,
-            is_feed: table.is_feed() && mode == Mode::Steps,
+            is_feed: table.is_debezium() || table.is_feed() && mode == Mode::Steps,
         }
     }
 

@@ -9,7 +9,7 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, UInt32Arr
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat_batches, filter_record_batch, take, take_record_batch};
 use arrow::row::{RowConverter, Rows, SortField};
-use penstock_decode::Operation;
+use penstock_decode::{LogPosition, Operation};
 use penstock_project::hidden;
 use penstock_store::with_schema;
 
@@ -22,7 +22,7 @@ fn position(rows: &RecordBatch, row: usize) -> Option<&str> {
     positions.is_valid(row).then(|| positions.value(row))
 }
 
-/// The moves in `source`, as upserts.
+/// The moves in `source`, as arrivals.
 pub(super) fn completed(merge: &Merge, source: &Source) -> Result<RecordBatch> {
     let (schema, key) = (&merge.changes.spec.schema, &merge.folded.spec.key);
     let kinds =
@@ -60,7 +60,16 @@ pub(super) fn completed(merge: &Merge, source: &Source) -> Result<RecordBatch> {
 /// Goes through stored rows and then changes, keeping for each key the row that has each value.
 fn follow(rows: &RecordBatch, keys: &Rows) -> Result<RecordBatch> {
     let (mut held, mut deleted, mut moved) = (HashMap::new(), HashMap::new(), Vec::new());
+    let mut latest = HashMap::new();
     for (row, (operation, unchanged)) in operations(rows).enumerate() {
+        let last = latest.entry(keys.row(row)).or_insert(None);
+        if position(rows, row)
+            .zip(*last)
+            .is_some_and(|(own, last)| LogPosition::is_before(own, last))
+        {
+            continue;
+        }
+        *last = position(rows, row);
         let before: Option<Vec<Option<u32>>> = match operation {
             Operation::Delete => {
                 deleted.insert(position(rows, row), held.remove(&keys.row(row)));
@@ -81,7 +90,7 @@ fn follow(rows: &RecordBatch, keys: &Rows) -> Result<RecordBatch> {
     let fields = rows.schema_ref().fields();
     let spell = |cells: &Vec<Option<u32>>| {
         let missing = fields.iter().zip(cells).filter(|(_, it)| it.is_none());
-        Operation::Upsert.leaving_out(missing.map(|(field, _)| field.name().as_str()))
+        Operation::Arrival.leaving_out(missing.map(|(field, _)| field.name().as_str()))
     };
     let column = |(at, values): (usize, &ArrayRef)| match fields[at].name().as_str() {
         hidden::OPERATION => {

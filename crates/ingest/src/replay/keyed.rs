@@ -18,6 +18,7 @@ pub(super) struct Upserts<'a> {
     converter: RowConverter,
     changed_at: HashMap<Box<[u8]>, Instant>,
     unchanged_at: Option<Instant>,
+    deleted_nothing_at: Option<Instant>,
     /// With the time of their rejection as `_ingested_at`.
     pub rows: Vec<RecordBatch>,
 }
@@ -35,6 +36,10 @@ impl<'a> Upserts<'a> {
             converter,
             changed_at: HashMap::new(),
             unchanged_at: changes.ledger.unchanged_at,
+            deleted_nothing_at: changes
+                .ledger
+                .deleted_nothing_at
+                .filter(|_| table.ordered_by().is_none()),
             rows: Vec::new(),
         };
         // A version or a position says for itself whether it is too late.
@@ -56,12 +61,15 @@ impl<'a> Upserts<'a> {
 
     pub fn outdated(&self, rows: &RecordBatch) -> Result<Vec<(usize, String)>> {
         let (keys, arrivals) = (self.keys(rows)?, arrivals(rows));
-        let why = |row: usize| match *self.changed_at.get(keys.row(row).data())? {
-            changed if changed >= arrivals[row] => {
+        let why = |row: usize| match self.changed_at.get(keys.row(row).data()) {
+            Some(changed) if *changed >= arrivals[row] => {
                 Some("its key has changed since it was rejected")
             }
-            _ if self.unchanged_at > Some(arrivals[row]) => {
+            Some(_) if self.unchanged_at > Some(arrivals[row]) => {
                 Some("its key may have been sent again, unchanged, since it was rejected")
+            }
+            _ if self.deleted_nothing_at >= Some(arrivals[row]) => {
+                Some("its key may have been deleted since it was rejected")
             }
             _ => None,
         };

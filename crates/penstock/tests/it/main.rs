@@ -1,5 +1,6 @@
 //! Every test that needs DataFusion, in one binary, so that it is linked once.
 
+mod change_feeds;
 mod cli;
 mod crashes;
 mod disk;

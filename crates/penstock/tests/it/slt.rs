@@ -151,6 +151,8 @@ impl Script {
                 Reach::Intervals { at_most } => format!("{} {at_most}", cost.input),
                 Reach::EarlierIntervals => format!("{} earlier", cost.input),
                 Reach::LaterIntervals => format!("{} later", cost.input),
+                Reach::FromTheChangeOn => format!("{} from the change on", cost.input),
+                Reach::Nothing => format!("{} nothing", cost.input),
                 Reach::Everything { because } => format!("{} all ({because})", cost.input),
             });
             let every = view.every.unwrap_or("whole".into());

@@ -53,11 +53,11 @@ fn a_newer_format_is_refused() {
     for path in ledgers.map(|entry| entry.unwrap().path()).collect::<Vec<PathBuf>>() {
         fs::write(
             &path,
-            fs::read_to_string(&path).unwrap().replace("\"format\":1", "\"format\":5"),
+            fs::read_to_string(&path).unwrap().replace("\"format\":1", "\"format\":6"),
         )
         .unwrap();
     }
-    assert!(project.run().err().unwrap().to_string().contains("format 5 is from a newer release"));
+    assert!(project.run().err().unwrap().to_string().contains("format 6 is from a newer release"));
 }
 
 /// With a checkpoint in place of its early commits, expired rows, and a log that is not flushed.
