@@ -6,8 +6,18 @@ import tempfile
 from pathlib import Path
 
 from bench import agent, producer, report, rsyslog
-from bench.cases import CASES, COLLECTING, NEED_AGENT, NEED_PRODUCER, NEED_RSYSLOG, OPT_IN
+from bench.cases import (
+    CAPTURING,
+    CASES,
+    COLLECTING,
+    NEED_AGENT,
+    NEED_PRODUCER,
+    NEED_RSYSLOG,
+    OPT_IN,
+)
 from bench.check import Disagreement
+from bench.database import DatabaseError
+from bench.debezium import DebeziumError
 from bench.harness import Bench
 from bench.penstock import Penstock
 from bench.server import ServerError
@@ -35,8 +45,8 @@ def arguments() -> argparse.Namespace:
         type=factor,
         default=1.0,
         help="multiplies the seconds, open rows and commits of the server's cases, the bytes of "
-        "`script`, the views of `plan`, and the seconds of the agent's and relay's cases "
-        "(default: 1)",
+        "`script`, the views of `plan`, the seconds of the agent's and relay's cases, and "
+        "every size of those of --capturing (default: 1)",
     )
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument(
@@ -53,6 +63,13 @@ def arguments() -> argparse.Namespace:
         action="store_const",
         const=list(COLLECTING),
         help="the cases of the agent, the relay, Kafka and Avro",
+    )
+    chosen.add_argument(
+        "--capturing",
+        dest="only",
+        action="store_const",
+        const=list(CAPTURING),
+        help=f"the cases of keyed tables and PostgreSQL: {', '.join(CAPTURING)}",
     )
     parser.add_argument(
         "--work",
@@ -87,10 +104,11 @@ def main() -> int:
             bench = Bench(penstock, work, Path(scratch), options.rows, options.runs, options.scale)
             try:
                 results += CASES[name](bench)
-            except (Disagreement, ServerError) as error:
+            except (Disagreement, ServerError, DatabaseError, DebeziumError) as error:
                 print(f"{name} FAILED: {error}", file=sys.stderr)
                 failed = True
-    print(report.render(results, penstock.version(), options.rows, options.runs, options.scale))
+    rows = None if CAPTURING.keys() >= set(options.only) else options.rows
+    print(report.render(results, penstock.version(), rows, options.runs, options.scale))
     return int(failed)
 
 

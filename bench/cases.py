@@ -15,8 +15,10 @@ from bench import (
     clickhouse,
     data,
     duck,
+    folding,
     planning,
     relaying,
+    replicating,
     serving,
     tailing,
     topics,
@@ -174,6 +176,7 @@ COLLECTING: dict[str, Callable[[Bench], list[Result]]] = {
     **topics.CASES,
     "avro": avro.load,
 }
+CAPTURING: dict[str, Callable[[Bench], list[Result]]] = {**folding.CASES, **replicating.CASES}
 CASES: dict[str, Callable[[Bench], list[Result]]] = {
     "json": lambda bench: load(bench, "JSON load", "adtech"),
     "nginx": nginx,
@@ -195,8 +198,9 @@ CASES: dict[str, Callable[[Bench], list[Result]]] = {
     **changes.CASES,
     "plan": planning.plan,
     **COLLECTING,
+    **CAPTURING,
 }
 NEED_PRODUCER = {*serving.CASES, *relaying.CASES, "backfill-ingest"}
 NEED_AGENT = set(tailing.CASES)
 NEED_RSYSLOG = {"agent-file", "agent-live"}
-OPT_IN = ["memory-10x", *COLLECTING]
+OPT_IN = ["memory-10x", *COLLECTING, *CAPTURING]

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Literal
 
 PEERS = ["DuckDB", "ClickHouse"]
+PACKAGES = {"deltalake MERGE": "deltalake", "Debezium": "pydbzengine"}
 FORMATS = {
     "s": "{:.3f} s",
     "ms": "{:,.2f} ms",
@@ -59,7 +60,9 @@ def medians(runs: list[list[Result]]) -> list[Result]:
     ]
 
 
-def render(results: list[Result], penstock: str, rows: int, runs: int, scale: float) -> str:
+def render(results: list[Result], penstock: str, rows: int | None, runs: int, scale: float) -> str:
+    """`rows` is None if every case had a size of its own."""
+    size = f"{rows:,} rows, the" if rows else "The"
     table = [["Case", "Penstock", *PEERS, "Baseline", "Ratio"], ["---", *["---:"] * 5]]
     table += [result.cells() for result in sorted(results, key=lambda it: it.unit != "s")]
     return "\n".join(
@@ -68,12 +71,18 @@ def render(results: list[Result], penstock: str, rows: int, runs: int, scale: fl
             "",
             "Ratio is Penstock's figure over the best other one in its row: lower is better.",
             "For a rate it is the inverse, so that lower is better there too.",
-            f"{rows:,} rows, the median of {runs} runs, input in the page cache.",
+            f"{size} median of {runs} runs, input in the page cache.",
             *([f"The cases that --scale sizes ran at {scale:g} times."] if scale != 1 else []),
             f"{penstock}, DuckDB {version('duckdb')}, ClickHouse {version('chdb-core')} (chdb).",
+            *_further_peers(results),
             f"{_processor()}, {os.cpu_count()} cores, {platform.system()}.",
         ]
     )
+
+
+def _further_peers(results: list[Result]) -> list[str]:
+    used = {name for result in results for name in result.others}
+    return [f"{name}: {it} {version(it)}." for name, it in PACKAGES.items() if name in used]
 
 
 def _processor() -> str:
