@@ -19,6 +19,8 @@ DEFINITION = """CREATE TABLE orders (
 """
 VALUES = ["customer_id", "status", "quantity", "total", "address", "created_at", "updated_at"]
 COLUMNS = ", ".join(["id", *VALUES])
+# With one hash alone, the draws for different purposes would be correlated.
+DRAW = "CREATE MACRO draw(id, purpose) AS hash(hash(id, purpose))"
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,12 @@ def generate(work: Path, rows: int) -> Orders:
     kept = ", ".join(f"if(_op = 'delete', NULL, {it}) AS {it}" for it in VALUES)
     # A key changes only once, as MERGE demands.
     changes = f"""
-        WITH hit AS (FROM range({rows}) keys(id) ORDER BY hash(id, 'hit') LIMIT {count - inserts}),
+        WITH hit AS (FROM range({rows}) keys(id) ORDER BY draw(id, 'hit') LIMIT {count - inserts}),
         keys AS (
-            SELECT id, if(hash(id, 'op') % 9 = 0, 'delete', 'update') AS _op FROM hit
+            SELECT id, if(draw(id, 'op') % 9 = 0, 'delete', 'update') AS _op FROM hit
             UNION ALL SELECT range, 'insert' FROM range({rows}, {rows + inserts}))
         SELECT id, {kept}, _op FROM (SELECT {_row("1")}, _op FROM keys)
-        ORDER BY hash(id, 'arrival')"""
+        ORDER BY draw(id, 'arrival')"""
     return Orders(rows, _kept(work, initial), _kept(work, changes))
 
 
@@ -62,23 +64,24 @@ def _row(version: str) -> str:
     statuses = "['placed', 'paid', 'packed', 'shipped', 'delivered', 'returned']"
     streets = "['Mill Lane', 'High Street', 'Station Road', 'Park Avenue', 'Harbour Way']"
     return f"""
-        id, (hash(id, 'customer') % 1000000)::BIGINT AS customer_id,
-        {statuses}[1 + (hash(id, {version}, 'status') % 6)::INT] AS status,
-        (1 + hash(id, {version}, 'quantity') % 9)::INTEGER AS quantity,
-        ((hash(id, {version}, 'total') % 100000)::INT * 0.01)::DECIMAL(12, 2) AS total,
-        concat(hash(id, 'house') % 300, ' ', {streets}[1 + (hash(id, 'street') % 5)::INT],
-               ', ', 10000 + hash(id, 'postcode') % 90000) AS address,
+        id, (draw(id, 'customer') % 1000000)::BIGINT AS customer_id,
+        {statuses}[1 + (draw(id, '{version}status') % 6)::INT] AS status,
+        (1 + draw(id, '{version}quantity') % 9)::INTEGER AS quantity,
+        ((draw(id, '{version}total') % 100000)::INT * 0.01)::DECIMAL(12, 2) AS total,
+        concat(draw(id, 'house') % 300, ' ', {streets}[1 + (draw(id, 'street') % 5)::INT],
+               ', ', 10000 + draw(id, 'postcode') % 90000) AS address,
         {created} AS created_at,
-        created_at + to_seconds({version} * 86400 + hash(id, 'update') % 86400) AS updated_at"""
+        created_at + to_seconds({version} * 86400 + draw(id, 'update') % 86400) AS updated_at"""
 
 
 def _kept(work: Path, query: str) -> Path:
     """Named after its query, so that a changed recipe makes a new file."""
-    file = work / f"orders-{hashlib.sha256(query.encode()).hexdigest()[:12]}.parquet"
+    file = work / f"orders-{hashlib.sha256((DRAW + query).encode()).hexdigest()[:12]}.parquet"
     if not file.exists():
         unfinished = file.with_suffix(".unfinished")
         with duck.connect() as db:
             db.execute("SET preserve_insertion_order = true")
+            db.execute(DRAW)
             db.execute(f"COPY ({query}) TO {duck.quote(unfinished)} (FORMAT parquet)")
         unfinished.rename(file)
     return file

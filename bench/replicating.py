@@ -70,10 +70,11 @@ def _drain_once(bench: Bench, postgres: Postgres, project: Path, run: int) -> li
         properties={"snapshot.mode": "no_data", "publication.name": "debezium", **DEBEZIUM_TUNING},
         java_options=JAVA_TUNING,
     ) as peer:
-        peer.await_events(1)
-        start = time.perf_counter()
+        # The JVM's start and its compiler's warm-up, at a third of the speed, are left out.
+        peer.await_events(changes // 5)
+        start, early = time.perf_counter(), peer.count()
         peer.await_events(changes)
-        theirs = {"Debezium": changes / (time.perf_counter() - start)}
+        theirs = {"Debezium": (changes - early) / (time.perf_counter() - start)}
     with bench.duckdb() as db:
         _check_copies(db, bench, postgres, project)
         _check_events(db, peer.events, changes)
