@@ -116,9 +116,7 @@ impl Engine {
         }
         let connection = self.settings().postgres(tables[0].replica)?;
         // Two lakes must never share a slot, and a lake that is moved keeps its own.
-        let known = wanted
-            .iter()
-            .find_map(|it| Some(it.state.as_ref()?.stream.rsplit('/').next()?.to_owned()));
+        let known = wanted.iter().find_map(|it| Some(it.state.as_ref()?.slot().to_owned()));
         let word: String =
             source.to_lowercase().chars().filter(char::is_ascii_alphanumeric).take(30).collect();
         let lake = content_hash(self.folder.lake.as_os_str().as_encoded_bytes());

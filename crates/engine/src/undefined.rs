@@ -1,7 +1,7 @@
 //! Tables and views that the lake holds, but the project no longer defines. Their data stays until
 //! it is dropped by name.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Result, ensure};
 use object_store::path::Path;
@@ -45,8 +45,10 @@ impl Engine {
         Ok(names.iter().filter(|name| !belong.contains(name)).map(Name::to_string).collect())
     }
 
-    /// Deletes their data for good: all of them, or if one is not undefined, none.
-    pub fn drop_undefined(&self, names: &[String]) -> Result<()> {
+    /// Deletes their data for good: all of them, or if one is not undefined, none. Gives the
+    /// replication slots that they were read through, and no table is any more.
+    pub fn drop_undefined(&self, names: &[String]) -> Result<BTreeSet<String>> {
+        let mut slots = BTreeSet::new();
         let (undefined, lake) = (self.writer().and(self.undefined_tables())?, &self.session.lake);
         for given in names {
             let name = Name::parse(given);
@@ -65,13 +67,17 @@ impl Engine {
             // One that an earlier drop left half deleted does not open, and has no log any more.
             let any = TableSpec::new(arrow::datatypes::Schema::empty().into(), None);
             if let Ok(opened) = self.open_all([(name.clone(), any)].into_iter()) {
+                slots.extend(opened[0].ledger.replica.iter().map(|it| it.slot().to_owned()));
                 remove_folder(&self.local.logs()?.folder.join(&opened[0].id))?;
             }
             lake.delete_table(&Path::from_iter([name.schema.as_str(), &name.name]))?;
             // Object storage has no folders, so it leaves the empty ones.
             remove_folder(&self.folder.lake.join(&name.schema).join(&name.name))?;
         }
-        Ok(())
+        for state in self.writer()?.tables.iter().filter_map(|it| it.intake.replica()) {
+            slots.remove(state.slot());
+        }
+        Ok(slots)
     }
 }
 

@@ -51,8 +51,13 @@ impl Executor<'_> {
     ) -> Result<RunReport> {
         let first = |engine: &Engine| {
             trusts_clock.then(|| engine.trust_clock());
-            (!drops.is_empty()).then(|| engine.drop_undefined(drops)).transpose()?;
+            let slots = (!drops.is_empty()).then(|| engine.drop_undefined(drops)).transpose()?;
             drops.iter().for_each(|name| progress.say(&show::text([format!("{name}: dropped")])));
+            for slot in slots.iter().flatten() {
+                progress.say(&show::text([format!(
+                    "warning: PostgreSQL keeps its log until you run SELECT pg_drop_replication_slot('{slot}')"
+                )]));
+            }
             engine.resnapshot(resnapshots)
         };
         match self {

@@ -90,7 +90,7 @@ impl Stream<'_> {
                 self.tick().await?;
                 next_tick = Instant::now() + TICK;
             }
-            let is_full = self.transactions.bytes() >= BATCH_BYTES && !self.transactions.is_open();
+            let is_full = self.is_full();
             let ready = (!is_full)
                 .then(|| self.replication.0.get_copy_data_async(&never).now_or_never())
                 .flatten();
@@ -107,7 +107,7 @@ impl Stream<'_> {
                         self.tick().await?;
                         next_tick = Instant::now() + TICK;
                     }
-                    if self.transactions.bytes() >= BATCH_BYTES && !self.transactions.is_open() {
+                    if self.is_full() {
                         tokio::time::sleep(RETRY).await;
                         heard_at = Instant::now();
                         continue;
@@ -140,11 +140,25 @@ impl Stream<'_> {
                 }
                 _ => bail!("it has sent a message of an unknown kind"),
             }
-            if self.transactions.bytes() > BATCH_BYTES + self.subscription.most_bytes {
-                return self.give_up_transaction();
+            if let Some(at) = self.transactions.unreadable {
+                return self.copy_again(at, "its columns had other names in part of the log");
+            }
+            if self.transactions.bytes() > self.batch_bytes() + self.subscription.most_bytes {
+                return self.copy_again(
+                    self.transactions.largest(),
+                    "a transaction is too large for `ingest_memory`",
+                );
             }
         }
         Ok(())
+    }
+
+    fn batch_bytes(&self) -> usize {
+        BATCH_BYTES.min(self.subscription.most_bytes / 2)
+    }
+
+    fn is_full(&self) -> bool {
+        !self.transactions.is_open() && self.transactions.bytes() >= self.batch_bytes()
     }
 
     async fn tick(&mut self) -> Result<()> {
@@ -214,10 +228,8 @@ impl Stream<'_> {
         Ok(())
     }
 
-    fn give_up_transaction(self) -> Result<()> {
-        let at = self.transactions.largest();
+    fn copy_again(&mut self, at: usize, why: &str) -> Result<()> {
         self.subscription.tables[at].is_copied_again = true;
-        let notice = "a transaction is too large for `ingest_memory`, so the table is copied again";
-        self.outlet.send(Event::Notice(at, notice.into()))
+        self.outlet.send(Event::Notice(at, format!("{why}, so the table is copied again")))
     }
 }

@@ -19,7 +19,7 @@ use penstock_query::{Session, StoredTable};
 use penstock_timeline::TimeMap;
 
 use conditions::Comparison;
-pub(crate) use history::history_scans;
+pub(crate) use history::{hides_boundaries, history_scans};
 pub(crate) use lineage::Lineage;
 
 /// Only rows whose `column` lies in what `map` needs can matter to a range of the view's time.

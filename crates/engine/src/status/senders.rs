@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use penstock_ingest::Sender;
 use penstock_store::{Ledger, PartitionState};
-use penstock_timeline::{DAY, Instant, SECOND};
+use penstock_timeline::{Instant, SECOND};
 use penstock_wire::Partition;
 use serde::Serialize;
 
@@ -109,12 +109,11 @@ pub(super) fn topic_warnings(ledger: &Ledger, now: Instant) -> Vec<String> {
 /// What has recently been left out of a keyed table.
 pub(super) fn change_warnings(ledger: &Ledger, now: Instant) -> impl Iterator<Item = String> {
     let tallies = [
-        (ledger.outdated, "changes were older than their key's row, and were left out"),
+        (ledger.outdated.recent(now), "changes left out as older than their key's row"),
         (
-            ledger.incomplete,
-            "changes left a value out as unchanged, but no earlier row had it, so it is NULL",
+            ledger.incomplete.recent(now),
+            "changes whose unchanged value no earlier row had, so that it is NULL",
         ),
     ];
-    let recent = tallies.into_iter().filter(move |(it, _)| it.count > 0 && it.last_at > now - DAY);
-    recent.map(|(tally, what)| format!("{} {what}", tally.count))
+    tallies.into_iter().filter(|it| it.0 > 0).map(|(count, what)| format!("{what}: {count}"))
 }

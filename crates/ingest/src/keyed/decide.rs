@@ -55,6 +55,8 @@ pub(super) struct Step {
     /// `None` if a whole load lacks the key.
     pub cause: Option<Place>,
     pub is_delete: bool,
+    /// The row that an update replaces.
+    pub before: Option<Row>,
     /// The row was there before its history was kept.
     pub is_initial: bool,
 }
@@ -183,7 +185,8 @@ impl<'b> Decider<'_, 'b> {
             let last = steps.drain(first_step..).next_back().filter(|_| has_changed);
             steps.extend(last.map(|mut step| {
                 step.is_initial |= self.merge.changes.files.is_empty();
-                Step { row: state.row.clone().or(stored).unwrap_or(step.row), ..step }
+                let before = stored.clone().filter(|_| !step.is_delete);
+                Step { row: state.row.clone().or(stored).unwrap_or(step.row), before, ..step }
             }));
         }
         match (has_changed, is_stored, &state.row) {
@@ -215,7 +218,7 @@ impl<'b> Decider<'_, 'b> {
     }
 
     fn delete(&mut self, state: &mut State, cause: Option<Place>) {
-        let step = |row| Step { row, cause, is_delete: true, is_initial: false };
+        let step = |row| Step { row, cause, is_delete: true, before: None, is_initial: false };
         self.decision.steps.extend(state.row.take().map(step));
     }
 
@@ -269,6 +272,7 @@ impl<'b> Decider<'_, 'b> {
                 row: row.clone(),
                 cause: Some(place),
                 is_delete: false,
+                before: state.row.take(),
                 is_initial,
             });
         } else {

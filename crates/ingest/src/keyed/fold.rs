@@ -34,7 +34,7 @@ pub(super) struct Fold<'a> {
 struct Gathered {
     replaced: HashSet<String>,
     touched: Touched,
-    starts: RangeSet,
+    starts: Touched,
     deleted: Vec<Vec<ArrayRef>>,
     counts: KeyedChanges,
     traceless: Traceless,
@@ -61,7 +61,7 @@ impl<'a> Fold<'a> {
             let mut all = lock(&all);
             all.replaced.extend(decision.file.filter(|_| is_replaced).map(|it| it.name.clone()));
             all.touched.add(touched);
-            all.starts = all.starts.union(&starts);
+            all.starts.add(starts);
             all.deleted.extend(keys);
             all.counts.add(&decision.counts);
             all.traceless.upsert = all.traceless.upsert.max(decision.traceless.upsert);
@@ -101,7 +101,7 @@ impl<'a> Fold<'a> {
             remove: replaced.into_iter().collect(),
             touched,
         });
-        record(&mut ledger.touched, changes, &Touched { rows: starts, ..Touched::default() });
+        record(&mut ledger.touched, changes, &starts);
         ledger.deletions = self
             .merge
             .order

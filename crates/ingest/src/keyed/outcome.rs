@@ -14,12 +14,44 @@ use penstock_timeline::{Instant, NULL_TIME, RangeSet};
 
 use super::decide::{Decision, Edit};
 use super::merge::Merge;
-use super::pool::{CHANGES, Place, Row, STORED};
+use super::pool::{CHANGES, Place, Pool, Row, STORED};
 
 /// From when the rows hold that a table started with.
 const ALWAYS: Instant = 0;
 const FILE_ROWS: usize = 256 << 10;
 const FILE_BYTES: usize = 32 << 20;
+
+/// What becomes a [`Touched`].
+struct Times<'a> {
+    pool: &'a Pool,
+    rows: Vec<Instant>,
+    columns: Vec<Vec<Instant>>,
+}
+
+impl<'a> Times<'a> {
+    fn new(pool: &'a Pool) -> Self {
+        Times { pool, rows: Vec::new(), columns: vec![Vec::new(); pool.schema.fields().len()] }
+    }
+
+    /// Unless it is an `update` of one row to another, a row came or went at `time`.
+    fn add(&mut self, update: Option<(&Row, &Row)>, time: Instant) {
+        match update {
+            Some((old, new)) => {
+                self.pool.differences(old, new).for_each(|at| self.columns[at].push(time))
+            }
+            None => self.rows.push(time),
+        }
+    }
+
+    fn into_touched(self, ranges: impl Fn(Vec<Instant>) -> RangeSet) -> Touched {
+        let columns =
+            self.pool.schema.fields().iter().zip(self.columns).filter(|(_, it)| !it.is_empty());
+        Touched {
+            rows: ranges(self.rows),
+            columns: columns.map(|(field, it)| (field.name().clone(), ranges(it))).collect(),
+        }
+    }
+}
 
 impl Decision<'_> {
     /// The rows that take the file's place, for one new file at a time.
@@ -73,7 +105,7 @@ impl Decision<'_> {
             Some(((batch, row), times)) => times[batch][row],
             None => NULL_TIME,
         };
-        let (mut rows, mut columns) = (Vec::new(), vec![Vec::new(); pool.schema.fields().len()]);
+        let mut touched = Times::new(pool);
         for edit in &self.edits {
             let old = edit.replaces.then(|| Row::at((STORED, edit.at)));
             match old
@@ -81,29 +113,22 @@ impl Decision<'_> {
                 .zip(edit.row.as_ref())
                 .filter(|(old, new)| time_of(old) == time_of(new))
             {
-                Some((old, new)) => {
-                    pool.differences(old, new).for_each(|at| columns[at].push(time_of(new)))
-                }
-                None => rows.extend(old.iter().chain(&edit.row).map(time_of)),
+                Some((old, new)) => touched.add(Some((old, new)), time_of(new)),
+                None => old.iter().chain(&edit.row).for_each(|row| touched.add(None, time_of(row))),
             }
         }
-        let ranges = |times: Vec<Instant>| match time {
+        touched.into_touched(|times| match time {
             None if !times.is_empty() => RangeSet::all(),
             _ => ranges_of_instants(times),
-        };
-        let columns = pool.schema.fields().iter().zip(columns).filter(|(_, it)| !it.is_empty());
-        Touched {
-            rows: ranges(rows),
-            columns: columns.map(|(field, it)| (field.name().clone(), ranges(it))).collect(),
-        }
+        })
     }
 
     /// The rows for `NAME_changes`, and the times from which they hold.
-    pub fn step_rows(&self, merge: &Merge) -> Result<(RecordBatch, RangeSet)> {
+    pub fn step_rows(&self, merge: &Merge) -> Result<(RecordBatch, Touched)> {
         let (steps, schema, zone) =
             (&self.steps, &merge.changes.spec.schema, merge.changes.lake.zone);
         if steps.is_empty() {
-            return Ok((RecordBatch::new_empty(schema.clone()), RangeSet::default()));
+            return Ok((RecordBatch::new_empty(schema.clone()), Touched::default()));
         }
         let values = self.pool.rows_of(steps.iter().map(|it| &it.row))?;
         let has_no_cause: BooleanArray = steps.iter().map(|it| Some(it.cause.is_none())).collect();
@@ -152,6 +177,12 @@ impl Decision<'_> {
                 .filter(|(_, it)| **it != NULL_TIME)
                 .for_each(|(start, it)| *start = *it);
         }
-        Ok((rows, ranges_of_instants(starts)))
+        let changes = steps
+            .iter()
+            .zip(starts)
+            .map(|(step, start)| (step.before.as_ref().map(|it| (it, &step.row)), start));
+        let mut times = Times::new(&self.pool);
+        changes.for_each(|(update, start)| times.add(update, start));
+        Ok((rows, times.into_touched(ranges_of_instants)))
     }
 }

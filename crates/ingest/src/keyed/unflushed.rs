@@ -84,11 +84,7 @@ fn apply(merge: &Merge, chunks: &[Arc<Chunk>]) -> Result<[(Vec<Arc<Chunk>>, Unfo
         table.1.outdated.extend(decision.file.map(|file| (file.name.clone(), replaced)));
         if let Some(((steps, starts), touched)) = details {
             changes.0.extend((steps.num_rows() > 0).then(|| Chunk::new(steps, merge.changes)));
-            changes
-                .1
-                .touched
-                .get_or_insert_default()
-                .add(Touched { rows: starts, ..Touched::default() });
+            changes.1.touched.get_or_insert_default().add(starts);
             table.1.touched.get_or_insert_default().add(touched);
         }
         Ok(())

@@ -58,7 +58,14 @@ fn load_lines(table: &str, report: &LoadReport) -> Vec<String> {
     if !origins.is_empty() {
         parts.push(format!(
             "loaded {} from {}",
-            count(report.accepted, "row"),
+            count(
+                report.accepted,
+                if report.source_table.is_some() && report.keyed.is_none() {
+                    "change"
+                } else {
+                    "row"
+                }
+            ),
             origins.join(" and ")
         ));
     }

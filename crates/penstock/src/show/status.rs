@@ -81,8 +81,21 @@ fn remarks(relation: &RelationStatus, zone: Zone) -> impl Iterator<Item = String
     });
     let rollback =
         relation.rollback_until.map(|it| format!("can be rolled back until {}", zone.format(it.0)));
-    let others =
-        [backfill, open, frozen, expired, kept, is_final, late, rollback, drift(&relation.drift)];
+    let ignored = (!relation.ignores_changes.is_empty()).then(|| {
+        format!("published intervals ignore changes in {}", relation.ignores_changes.join(", "))
+    });
+    let others = [
+        backfill,
+        open,
+        frozen,
+        expired,
+        kept,
+        is_final,
+        ignored,
+        late,
+        rollback,
+        drift(&relation.drift),
+    ];
     let audits = relation.audits.iter().flat_map(move |it| audit(it, zone));
     let sources =
         senders(&relation.senders, zone).into_iter().chain(relation.warnings.iter().cloned());

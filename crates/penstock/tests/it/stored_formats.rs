@@ -44,6 +44,11 @@ fn format_1_opens_and_continues() {
     project.append("events.jsonl", "\n{\"ts\":\"2024-03-02T11:00:00Z\",\"k\":2,\"n\":40}\n");
     assert_eq!(project.run().unwrap().views[0].rows, 1);
     assert_eq!(state(), ["one 1,two 42", "bad", "1 one,2 two"]);
+
+    project.write("names.csv", "k,name\n0,zero\n1,uno\n2,two\n");
+    project.run().unwrap();
+    assert_eq!(state(), ["uno 1,two 42", "bad", "0 zero,1 uno,2 two"]);
+    assert_eq!(project.rows("SELECT name FROM names_history WHERE k = 1 AND valid_to IS NULL"), ["uno"]);
 }
 
 #[test]
@@ -102,4 +107,22 @@ fn format_3_opens_and_continues() {
     assert_eq!(days(), "1,5020");
     engine.rollback("daily").unwrap();
     assert_eq!(days(), "1,2");
+}
+
+/// With a truncate, a deleted key, a copy's position, and a change of key that is not flushed.
+#[test]
+fn format_5_opens_and_continues() {
+    let project = copy_of("format-5");
+    let feed = || project.rows("SELECT id, doc FROM feed ORDER BY id").join(",");
+    assert_eq!([feed(), project.rows("SELECT * FROM copy").join(",")], ["1 one,4 three", "1 11"]);
+
+    let engine = project.open(Access::Serve).unwrap();
+    for (id, lsn) in [(9, 1), (2, 4), (3, 6), (5, 8)] {
+        let after = serde_json::json!({"id": id, "at": "2024-03-01T10:00:00Z", "doc": "sent"});
+        let event = serde_json::json!({"op": "c", "after": after, "source": {"name": "db", "lsn": lsn}});
+        send(&engine, "feed", event.to_string(), Identity::None).unwrap();
+    }
+    engine.flush_all().unwrap();
+    engine.refresh_due().unwrap();
+    assert_eq!([feed(), project.rows("SELECT n FROM daily").join(",")], ["1 one,4 three,5 sent", "3"]);
 }

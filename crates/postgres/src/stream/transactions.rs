@@ -20,6 +20,8 @@ pub(super) struct Transactions {
     /// The position and time of the commit that is to come.
     open: Option<(u64, Instant)>,
     pub has_new_columns: bool,
+    /// A table that has had a change without all its columns.
+    pub unreadable: Option<usize>,
 }
 
 struct TableLines {
@@ -27,6 +29,7 @@ struct TableLines {
     state: ReplicaState,
     /// Each with its place in a message's rows.
     fields: Vec<(usize, Field)>,
+    column_count: usize,
     lines: Vec<u8>,
 }
 
@@ -42,11 +45,12 @@ impl Transactions {
             oid: copy.source.oid,
             state,
             fields: Vec::new(),
+            column_count: copy.columns.len(),
             lines: Vec::new(),
         };
         let tables: Vec<TableLines> = states.zip(copies).map(table).collect();
         let next = tables.iter().map(|it| it.state.next).min().unwrap_or(0);
-        Transactions { tables, next, open: None, has_new_columns: false }
+        Transactions { tables, next, open: None, has_new_columns: false, unreadable: None }
     }
 
     pub fn is_open(&self) -> bool {
@@ -123,10 +127,13 @@ impl Transactions {
     /// For the copies of a relation that lack the open transaction.
     fn each(&mut self, relation: u32, write: impl Fn(&mut TableLines, Instant)) -> Result<()> {
         let (commit, time) = self.open.context("it has sent a change outside a transaction")?;
-        self.tables
-            .iter_mut()
-            .filter(|it| it.oid == relation && commit >= it.state.next)
-            .for_each(|it| write(it, time));
+        for (at, table) in self.tables.iter_mut().enumerate() {
+            if table.oid == relation && commit >= table.state.next {
+                self.unreadable =
+                    self.unreadable.or((table.fields.len() < table.column_count).then_some(at));
+                write(table, time);
+            }
+        }
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use penstock_timeline::{Changes, Instant, RangeSet};
+use penstock_timeline::{Changes, DAY, Instant, RangeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{DataFile, Position};
@@ -104,9 +104,14 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// A day without any starts the count afresh.
+    pub fn recent(&self, now: Instant) -> u64 {
+        if self.last_at > now - DAY { self.count } else { 0 }
+    }
+
     pub fn add(&mut self, count: u64, now: Instant) {
         if count > 0 {
-            *self = Tally { count: self.count + count, last_at: now };
+            *self = Tally { count: self.recent(now) + count, last_at: now };
         }
     }
 }
@@ -120,4 +125,10 @@ pub struct ReplicaState {
     pub shape: String,
     /// Every transaction that commits before this position is in the table, and no other is.
     pub next: u64,
+}
+
+impl ReplicaState {
+    pub fn slot(&self) -> &str {
+        self.stream.rsplit('/').next().unwrap_or_default()
+    }
 }

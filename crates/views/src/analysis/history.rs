@@ -56,6 +56,11 @@ fn is_column(expr: &Expr, name: &str) -> bool {
     uncast(expr).try_as_col().is_some_and(|it| it.name == name)
 }
 
+fn mentions(expr: &Expr, name: &str) -> bool {
+    let is_it = |it: &Expr| matches!(it, Expr::Column(it) | Expr::OuterReferenceColumn(_, it) if it.name == name);
+    expr.exists(|it| Ok(is_it(it))).unwrap_or(true)
+}
+
 /// The two sides of `a < b` or `a <= b`, whichever way round it is written.
 fn ordered(expr: &Expr) -> Option<[&Expr; 2]> {
     match expr {
@@ -100,10 +105,7 @@ pub(super) fn before_end<'e>(
 /// the same time is not before `valid_from`.
 pub(super) fn is_read_as_of(lineage: &Lineage, plan: &LogicalPlan) -> bool {
     let mut tested = HashSet::new();
-    let mentions_end = |expr: &Expr| {
-        let is_end = |it: &Expr| matches!(it, Expr::Column(it) | Expr::OuterReferenceColumn(_, it) if it.name == END);
-        expr.exists(|it| Ok(is_end(it))).unwrap_or(true)
-    };
+    let mentions_end = |expr: &Expr| mentions(expr, END);
     let outcome = plan.apply_with_subqueries(|node| {
         if is_history(node) {
             return Ok(TreeNodeRecursion::Jump);
@@ -132,6 +134,36 @@ pub(super) fn is_read_as_of(lineage: &Lineage, plan: &LogicalPlan) -> bool {
         })
     });
     outcome.is_ok_and(|it| it != TreeNodeRecursion::Stop)
+}
+
+/// For a plan that [`is_read_as_of`]: whether each time meets just one row, and `valid_from` has no
+/// other use. Then a change to columns that it does not read shows nowhere.
+pub(crate) fn hides_boundaries(plan: &LogicalPlan) -> bool {
+    let (mut starts, mut ends, mut is_half_open) = (0, 0, true);
+    let includes_equal = |expr: &Expr| {
+        let is_it = |it: &Expr| {
+            matches!(
+                it,
+                Expr::Between(_)
+                    | Expr::BinaryExpr(BinaryExpr { op: Operator::LtEq | Operator::GtEq, .. })
+            )
+        };
+        expr.exists(|it| Ok(is_it(it))).unwrap_or(true)
+    };
+    let _ = plan.apply_with_subqueries(|node| {
+        if is_history(node) {
+            return Ok(TreeNodeRecursion::Jump);
+        }
+        node.apply_expressions(|expr| {
+            for part in split_conjunction(expr) {
+                let [has_start, has_end] = [START, END].map(|name| mentions(part, name));
+                (starts, ends) = (starts + u32::from(has_start), ends + u32::from(has_end));
+                is_half_open &= if includes_equal(part) { !has_end } else { !has_start };
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })
+    });
+    is_half_open && starts == ends
 }
 
 impl Walk<'_> {

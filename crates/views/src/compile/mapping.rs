@@ -8,6 +8,7 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
+use penstock_project::hidden;
 use penstock_query::{Session, StoredTable};
 use penstock_timeline::TimeMap;
 
@@ -46,25 +47,36 @@ pub(crate) fn identify_scans(plan: LogicalPlan) -> Result<(LogicalPlan, Vec<Scan
 
 /// Finds what each scan of a keyed table reads, once the optimiser has dropped the rest.
 pub(crate) fn find_reads(session: &Session, plan: &LogicalPlan, scans: &mut [Scan]) -> Result<()> {
-    let keyed = |node: &LogicalPlan| match node {
-        LogicalPlan::TableScan(scan) => {
-            StoredTable::of_scan(scan).is_some_and(|it| !it.pinned.snapshot.spec.key.is_empty())
+    let mut keyed = HashSet::new();
+    plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node
+            && StoredTable::of_scan(scan).is_some_and(|it| !it.pinned.snapshot.spec.key.is_empty())
+        {
+            keyed.insert(scan_id(&scan.source));
         }
-        _ => false,
-    };
-    let stop_at_keyed = |node: &LogicalPlan| {
-        Ok(if keyed(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
-    };
-    if plan.apply_with_subqueries(stop_at_keyed)? != TreeNodeRecursion::Stop {
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let histories = scans
+        .iter()
+        .filter(|it| it.is_history && it.is_mapped() && analysis::hides_boundaries(plan));
+    keyed.extend(histories.map(|it| it.id));
+    if keyed.is_empty() {
         return Ok(());
     }
     session.optimize(plan)?.apply_with_subqueries(|node| {
         if let LogicalPlan::TableScan(scan) = node
-            && let Some(known) =
-                scans.iter_mut().find(|it| it.id == scan_id(&scan.source)).filter(|_| keyed(node))
+            && let Some(known) = scans
+                .iter_mut()
+                .find(|it| it.id == scan_id(&scan.source))
+                .filter(|it| keyed.contains(&it.id))
         {
             let names = scan.projected_schema.fields().iter().map(|it| it.name().clone());
-            known.reads.get_or_insert_default().extend(names);
+            let is_own =
+                |name: &String| !hidden::ALL.contains(&name.as_str()) && name != hidden::OPERATION;
+            known
+                .reads
+                .get_or_insert_default()
+                .extend(names.filter(|it| !known.is_history || is_own(it)));
         }
         Ok(TreeNodeRecursion::Continue)
     })?;

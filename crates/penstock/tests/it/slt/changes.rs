@@ -29,7 +29,7 @@ pub fn change(engine: &Engine, command: &str) -> Result<Vec<String>> {
         }
         ["ROLLBACK", view] => drop(engine.rollback(view)?),
         ["ROLLBACK", view, "--undo"] => engine.undo_rollback(view)?,
-        ["DROP", name] => engine.drop_undefined(&[name.into()])?,
+        ["DROP", name] => drop(engine.drop_undefined(&[name.into()])?),
         ["REPLAY", table, ref times @ ..] => {
             let report =
                 engine.replay(table, times.first().map(|from| range(from, times[1])), &())?;
