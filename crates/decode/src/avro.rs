@@ -1,6 +1,7 @@
 //! Avro becomes JSON, by the schema that it was written with. From there it is read, kept and
 //! replayed as JSON is, and fields match columns by name across versions of a schema.
 
+mod connect;
 mod container;
 mod datum;
 
@@ -25,6 +26,8 @@ pub struct AvroSchema {
     records: Vec<Vec<Field>>,
     /// Its bytes are always marked, as Debezium's text for bytes is base64.
     is_debezium: bool,
+    /// For a change event, it goes into each record as `schema`.
+    connect_schema: Option<String>,
 }
 
 struct Field {
@@ -81,20 +84,7 @@ impl EnumSymbolNameValidator for AnyName {
     }
 }
 
-/// Debezium names its times only in Kafka Connect's way.
-fn logical_type(connect_name: &str) -> Option<&'static str> {
-    Some(match connect_name.strip_prefix("io.debezium.time.")? {
-        "Date" => "date",
-        "Time" => "time-millis",
-        "MicroTime" => "time-micros",
-        "Timestamp" => "local-timestamp-millis",
-        "MicroTimestamp" => "local-timestamp-micros",
-        "NanoTimestamp" => "local-timestamp-nanos",
-        _ => return None,
-    })
-}
-
-/// Without defaults, and with the logical types that only `connect.name` gives.
+/// Debezium's times are left as numbers, to be read as its JSON's are.
 fn prepared(schema: &str, is_debezium: bool) -> String {
     let Ok(mut json) = serde_json::from_str::<Value>(schema) else { return schema.into() };
     let mut open = vec![&mut json];
@@ -102,11 +92,9 @@ fn prepared(schema: &str, is_debezium: bool) -> String {
         match value {
             Value::Object(fields) => {
                 fields.remove("default");
-                let name =
-                    fields.get("connect.name").and_then(Value::as_str).filter(|_| is_debezium);
-                fields.extend(
-                    name.and_then(logical_type).map(|it| ("logicalType".into(), it.into())),
-                );
+                if is_debezium && fields.get("logicalType").is_some_and(|it| it != "decimal") {
+                    fields.remove("logicalType");
+                }
                 open.extend(fields.values_mut());
             }
             Value::Array(items) => open.extend(items),
@@ -123,7 +111,9 @@ impl AvroSchema {
         // They can be set only once, and are the same every time.
         let _ = validator::set_record_field_name_validator(Box::new(AnyName));
         let _ = validator::set_enum_symbol_name_validator(Box::new(AnyName));
-        let is_debezium = text.contains(".Envelope\"") || text.contains(".Key\"");
+        let json = serde_json::from_str(text).unwrap_or_default();
+        let (is_debezium, connect_schema) =
+            (connect::is_debezium(&json), connect::envelope_schema(&json));
         let references = references.iter().map(|it| prepared(it, is_debezium));
         let (root, others) = Schema::parse_str_with_list(&prepared(text, is_debezium), references)
             .map_err(invalid)?;
@@ -131,7 +121,12 @@ impl AvroSchema {
         let all = all.map_err(invalid)?;
         let mut compiler =
             Compiler { named: all.get_names(), positions: HashMap::new(), records: Vec::new() };
-        Ok(AvroSchema { root: compiler.kind(&root)?, records: compiler.records, is_debezium })
+        Ok(AvroSchema {
+            root: compiler.kind(&root)?,
+            records: compiler.records,
+            is_debezium,
+            connect_schema,
+        })
     }
 
     /// The columns that hold its records.

@@ -2,6 +2,7 @@
 //! `_op`, `_changed_at` and `_position`, and read as that.
 
 mod logical;
+mod placeholder;
 mod position;
 
 use std::borrow::Cow;
@@ -139,27 +140,39 @@ impl DebeziumReader {
 
     /// Says whether the event is a change.
     fn flatten(&mut self, event: &Event) -> Outcome<bool> {
-        let no_row = |part| Fault::record(format!("the change event has no `{part}`"));
-        let (mut operation, images) = match event.operation {
+        let (mut operation, image) = match event.operation {
             _ if event.is_tombstone => return Ok(false),
             Some(br#""m""#) => return Ok(false),
-            Some(br#""t""#) => (Operation::Truncate, [None, None]),
-            Some(br#""d""#) => {
-                (Operation::Delete, [event.before, event.key.map(payload_of).transpose()?])
-            }
+            Some(br#""t""#) => (Operation::Truncate, None),
+            Some(br#""d""#) => (Operation::Delete, event.before.or(event.key)),
             Some(word @ (br#""c""# | br#""u""# | br#""r""#)) => {
                 let operation = if word == br#""r""# { Operation::Read } else { Operation::Upsert };
-                (operation, [Some(event.after.ok_or_else(|| no_row("after"))?), None])
+                (
+                    operation,
+                    Some(
+                        event
+                            .after
+                            .ok_or_else(|| Fault::record("the change event has no `after`"))?,
+                    ),
+                )
             }
             Some(other) => return Err(Fault::record(format!("unknown `op` {}", excerpt(other)))),
-            None => return Err(no_row("op")),
+            None => {
+                return Err(Fault::record(
+                    "the change event has no `op`; if a transform has flattened it, set format = 'json'",
+                ));
+            }
         };
+        let parts = [(event.before, "before"), (event.after, "after"), (event.source, "source")];
+        if let Some((_, part)) = parts.iter().find(|(it, _)| it.is_some_and(|it| it[0] != b'{')) {
+            return Err(Fault::record(format!("`{part}` is not a JSON object")));
+        }
         let (members, out, mut unchanged) = (&self.members, &mut self.flat, Vec::new());
         let logical = if event.has_schema { &self.schema.1 } else { &Logical::Unknown };
         let mut converter = Converter { options: &self.options, out };
         converter.out.clear();
         converter.out.push(b'{');
-        for image in images.into_iter().flatten() {
+        if let Some(image) = image {
             let mut place = 0;
             each_field(&mut cursor_at(image), |name, cursor| {
                 let (name, value) = (String::from_utf8_lossy(&name), cursor.skip_value()?);
@@ -169,11 +182,18 @@ impl DebeziumReader {
                     .or_else(|| Some(&members[Member::find(members, &name)?]));
                 let (logical, start) = (logical.field(place, &name), converter.out.len());
                 place += 1;
-                if logical::is_placeholder(value) {
+                let column = member.map(|it| &it.kind);
+                if placeholder::is_it(value, |element| converter.number(element, logical, column)) {
                     unchanged.extend(member.map(|it| it.name.as_str()));
                     return Ok(());
                 }
-                match converter.field(&name, value, logical, member.map(|it| &it.kind)) {
+                // The source's own column of such a name must not be taken for ours.
+                let is_ours = member.is_some_and(|it| {
+                    it.name == hidden::OPERATION || hidden::ALL.contains(&&*it.name)
+                });
+                let (name, column) =
+                    if is_ours { (format!("source{name}").into(), None) } else { (name, column) };
+                match converter.field(&name, value, logical, column) {
                     // Beyond its key, a deleted row may hold any filler.
                     Err(_) if operation == Operation::Delete => converter.out.truncate(start),
                     outcome => outcome?,
@@ -195,16 +215,4 @@ impl DebeziumReader {
         out.push(b'}');
         Ok(true)
     }
-}
-
-/// A message's key, without its schema.
-fn payload_of(key: &[u8]) -> Outcome<&[u8]> {
-    let (mut payload, mut has_schema) = (None, false);
-    each_field(&mut cursor_at(key), |name, cursor| {
-        let value = value(cursor)?;
-        has_schema |= &*name == b"schema";
-        payload = value.filter(|_| &*name == b"payload").or(payload);
-        Ok(())
-    })?;
-    Ok(payload.filter(|_| has_schema).unwrap_or(key))
 }

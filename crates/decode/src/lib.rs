@@ -45,6 +45,7 @@ pub use records::Records;
 pub use source::{Piece, Source};
 pub use split::{looks_like_csv, split};
 pub use text::{Compression, open_text};
+pub use value::spell::rounded;
 pub use value::time::TimeParser;
 
 /// The longest record. A longer one fails its file, as it is no line-based input at all.

@@ -78,8 +78,10 @@ pub struct EventCost {
     #[serde(flatten)]
     pub reach: Reach,
     /// For a keyed table: the columns that an update must change to cost anything.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub columns: Option<Vec<String>>,
     /// The views that are rebuilt in turn, if everything is restated.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub downstream: Vec<String>,
 }
 

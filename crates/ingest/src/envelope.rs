@@ -23,6 +23,9 @@ pub(crate) struct Envelope<'a> {
     pub key: Option<Cow<'a, [u8]>>,
     /// Of the CSV file that a relay has taken the message from.
     pub header: Option<Cow<'a, str>>,
+    /// It had no value, and is kept as a delete in JSON.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_tombstone: bool,
 }
 
 impl Envelope<'_> {

@@ -21,7 +21,7 @@ mod specs;
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::BooleanBuffer;
 use penstock_project::{OnChange, Table};
@@ -195,7 +195,11 @@ impl Loader<'_> {
     ) -> Result<LoadReport> {
         self.complete(stored)?;
         let Stored { appended, rejected, folded } = stored;
-        let is_log = self.table.is_feed() && self.on_change(selection) != Some(OnChange::Replace);
+        let is_log = self.table.is_feed();
+        ensure!(
+            !is_log || self.on_change(selection) != Some(OnChange::Replace),
+            "a file of change events is never a table's whole content, so it replaces nothing"
+        );
         let report = match folded.as_deref() {
             Some(folded) if !is_log => {
                 keyed::load(self, appended, folded, rejected, inputs, selection)?

@@ -15,6 +15,8 @@ pub struct SourceTable {
     pub(crate) is_partitioned: bool,
     pub(crate) is_logged: bool,
     pub may_read: bool,
+    pub(crate) hides_rows: bool,
+    pub(crate) has_primary_key: bool,
     /// Changes carry the whole of the old row.
     pub(crate) has_full_identity: bool,
     pub columns: Vec<SourceColumn>,
@@ -39,22 +41,35 @@ pub struct SourceColumn {
     pub(crate) base: String,
     pub(crate) modifier: i32,
     pub(crate) is_array: bool,
+    /// Between the elements of an array.
+    pub(crate) delimiter: u8,
+    pub(crate) is_nullable: bool,
     /// The log does not have its values.
     pub is_generated: bool,
 }
+
+/// A `numeric` that declares no scale is rounded to fit a column with at least this one.
+pub(crate) const ROUNDED_SCALE: u8 = 18;
 
 const TABLES: &str = "
     SELECT c.oid::bigint, n.nspname AS schema, c.relname AS name, obj_description(c.oid, 'pg_class') AS comment,
         c.relkind = 'p' AS is_partitioned, c.relpersistence = 'p' AS is_logged,
         has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE') AS may_read,
-        c.relreplident = 'f' AS has_full_identity,
+        c.relreplident = 'f' AS has_full_identity, row_security_active(c.oid) AS hides_rows,
+        EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary) AS has_primary_key,
         (SELECT coalesce(json_agg(json_build_object(
                 'name', a.attname, 'comment', col_description(c.oid, a.attnum), 'number', a.attnum,
-                'base', coalesce(e.typname, b.typname), 'modifier', greatest(a.atttypmod, t.typtypmod),
-                'is_array', e.oid IS NOT NULL, 'is_generated', a.attgenerated <> '') ORDER BY a.attnum), '[]')
-            FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid
-            JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
-            LEFT JOIN pg_type e ON e.typarray = b.oid
+                'base', t.typname, 'modifier', b.modifier, 'is_array', b.is_array, 'delimiter', ascii(t.typdelim),
+                'is_nullable', NOT a.attnotnull, 'is_generated', a.attgenerated <> '') ORDER BY a.attnum), '[]')
+            FROM pg_attribute a CROSS JOIN LATERAL (
+                WITH RECURSIVE layer(oid, modifier, is_array, depth) AS (
+                    SELECT a.atttypid, a.atttypmod, false, 0 UNION ALL
+                    SELECT coalesce(nullif(t.typbasetype, 0), t.typelem), greatest(modifier, t.typtypmod),
+                        is_array OR t.typbasetype = 0, depth + 1
+                    FROM layer JOIN pg_type t USING (oid)
+                    WHERE t.typbasetype <> 0 OR NOT is_array AND t.oid = (SELECT typarray FROM pg_type WHERE oid = t.typelem))
+                SELECT * FROM layer ORDER BY depth DESC LIMIT 1) b
+            JOIN pg_type t ON t.oid = b.oid
             WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped) AS columns,
         (SELECT coalesce(json_agg(json_build_object(
                 'index', (SELECT relname FROM pg_class WHERE oid = i.indexrelid),
@@ -82,6 +97,16 @@ pub(crate) fn named<'a>(
     client.rows(&format!("{TABLES} AND (n.nspname, c.relname) IN ({})", names.join(", ")))
 }
 
+/// The tables that hold its rows. Each has a replica identity of its own.
+pub(crate) fn leaves(client: &mut Client, table: &SourceTable) -> Result<Vec<SourceTable>> {
+    let leaves =
+        format!("SELECT relid FROM pg_partition_tree({}::regclass) WHERE isleaf", table.oid);
+    match table.is_partitioned {
+        true => client.rows(&format!("{TABLES} AND c.oid IN ({leaves}) ORDER BY 2, 3")),
+        false => Ok(vec![table.clone()]),
+    }
+}
+
 impl SourceTable {
     pub fn sql_name(&self) -> String {
         format!("{}.{}", identifier(&self.schema), identifier(&self.name))
@@ -104,7 +129,7 @@ impl SourceColumn {
             ("int8" | "oid", _) => ColumnType::BigInt,
             ("float4", _) => ColumnType::Real,
             ("float8", _) => ColumnType::Double,
-            ("numeric", ..0) => ColumnType::Decimal { precision: 38, scale: 18 },
+            ("numeric", ..0) => ColumnType::Decimal { precision: 38, scale: ROUNDED_SCALE },
             ("numeric", packed) if packed >> 16 <= 38 && packed & 0xffff <= packed >> 16 => {
                 ColumnType::Decimal { precision: (packed >> 16) as u8, scale: packed as u8 }
             }

@@ -2,12 +2,13 @@
 
 use std::io::Write;
 
-use penstock_decode::{HEX_MARK, Operation};
+use penstock_decode::{HEX_MARK, Operation, rounded};
 use penstock_project::{ColumnType, Table, hidden};
 use penstock_timeline::Instant;
 use serde_json::json;
 
 use crate::SourceColumn;
+use crate::catalog::ROUNDED_SCALE;
 
 pub(crate) struct Field {
     pub name: String,
@@ -15,7 +16,8 @@ pub(crate) struct Field {
     /// `,"name":`
     key: Vec<u8>,
     form: Form,
-    is_array: bool,
+    /// If it is an array.
+    delimiter: Option<u8>,
 }
 
 #[derive(Clone, Copy)]
@@ -25,6 +27,7 @@ enum Form {
     Json,
     Bytes,
     Time,
+    Rounded { scale: u8 },
 }
 
 pub(crate) fn begin(out: &mut Vec<u8>, operation: Operation, unchanged: &[&str], time: Instant) {
@@ -57,19 +60,30 @@ impl Field {
             ("json" | "jsonb", ColumnType::Json | ColumnType::Array(_) | ColumnType::Struct(_)) => {
                 Form::Json
             }
+            ("numeric", &ColumnType::Decimal { scale: scale @ ROUNDED_SCALE.., .. })
+                if source.modifier < 0 =>
+            {
+                Form::Rounded { scale }
+            }
             ("bytea", ColumnType::Binary) => Form::Bytes,
             (_, ColumnType::Date | ColumnType::Timestamp) => Form::Time,
             _ => Form::Text,
         };
         let key = format!(",{}:", json!(member.name)).into();
-        Field { name: member.name.clone(), is_key: table.key.contains(&at), key, form, is_array }
+        Field {
+            name: member.name.clone(),
+            is_key: table.key.contains(&at),
+            key,
+            form,
+            delimiter: is_array.then_some(source.delimiter),
+        }
     }
 
     pub fn write(&self, value: Option<&[u8]>, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.key);
         match value {
             None => out.extend_from_slice(b"null"),
-            Some(text) if self.is_array => self.array(text, out),
+            Some(text) if let Some(delimiter) = self.delimiter => self.array(text, delimiter, out),
             Some(text) => self.scalar(text, out),
         }
     }
@@ -82,6 +96,9 @@ impl Field {
                 return out.extend(text.iter().map(|it| if *it == b'\n' { b' ' } else { *it }));
             }
             (Form::Bytes, [b'\\', b'x', digits @ ..]) => &[HEX_MARK.as_bytes(), digits].concat(),
+            (Form::Rounded { scale }, _) if let Some(number) = rounded(text, scale) => {
+                &number.into_bytes()
+            }
             (Form::Time, b"infinity") => b"9999-12-31",
             (Form::Time, b"-infinity") => b"0001-01-01",
             _ => text,
@@ -90,14 +107,14 @@ impl Field {
     }
 
     /// From `{1,NULL,"a b"}`, which may be nested, and may start with its bounds.
-    fn array(&self, text: &[u8], out: &mut Vec<u8>) {
+    fn array(&self, text: &[u8], delimiter: u8, out: &mut Vec<u8>) {
         let mut bytes = text.iter().copied().skip_while(|it| *it != b'{').peekable();
         while let Some(byte) = bytes.next() {
             let mut element = Vec::new();
             match byte {
                 b'{' => out.push(b'['),
                 b'}' => out.push(b']'),
-                b',' => out.push(b','),
+                _ if byte == delimiter => out.push(b','),
                 b'"' => {
                     while let Some(byte) = bytes.next().filter(|it| *it != b'"') {
                         element.extend(if byte == b'\\' { bytes.next() } else { Some(byte) });
@@ -106,7 +123,9 @@ impl Field {
                 }
                 first => {
                     element.push(first);
-                    element.extend(std::iter::from_fn(|| bytes.next_if(|it| !b",}".contains(it))));
+                    element.extend(std::iter::from_fn(|| {
+                        bytes.next_if(|it| ![delimiter, b'}'].contains(it))
+                    }));
                     if element == b"NULL" {
                         out.extend_from_slice(b"null")
                     } else {

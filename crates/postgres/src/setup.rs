@@ -1,8 +1,10 @@
 //! Checks a database and its tables, and makes the publication and the slot. Each mistake names
 //! its fix.
 
+mod identity;
+
 use anyhow::{Context, Result, bail, ensure};
-use penstock_project::{Member, Replica, Table};
+use penstock_project::{Member, Replica};
 use penstock_wire::content_hash;
 use pg_walstream::parse_lsn;
 use serde::Deserialize;
@@ -10,6 +12,7 @@ use serde::Deserialize;
 use crate::catalog::{self, SourceColumn, SourceTable};
 use crate::client::{Client, identifier, literal};
 use crate::{Subscription, Wanted};
+use identity::check_key;
 
 /// A table, and the source's columns that it takes.
 pub(crate) struct Copy {
@@ -85,7 +88,14 @@ pub(crate) fn copies(client: &mut Client, subscription: &Subscription) -> Result
                 source.sql_name()
             );
         }
-        copies.push(Copy::of(wanted, source)?);
+        if source.hides_rows {
+            bail!(
+                "row-level security hides rows of {replica}\nhelp: run `ALTER ROLE {} BYPASSRLS`",
+                user(client)?
+            );
+        }
+        let copy = copies.push_mut(Copy::of(wanted, source)?);
+        check_key(copy, &catalog::leaves(client, source)?, wanted)?;
     }
     let published = publish(client, subscription, &copies)?;
     for (copy, wanted) in copies.iter_mut().zip(&subscription.tables) {
@@ -128,45 +138,7 @@ impl Copy {
                 ),
             }
         }
-        let copy = Copy { source: source.clone(), columns, shape: String::new(), missing };
-        copy.check_key(table, replica).map(|()| copy)
-    }
-
-    fn check_key(&self, table: &Table, replica: &Replica) -> Result<()> {
-        let key = self.columns.iter().filter(|(_, at)| table.key.contains(at));
-        let (key, source): (Vec<&String>, _) =
-            (key.map(|(it, _)| &it.name).collect(), &self.source);
-        ensure!(
-            key.len() == table.key.len(),
-            "the key of `{}` must be columns of {replica}",
-            table.name
-        );
-        let Some(unique) =
-            source.unique_keys.iter().find(|it| it.columns.iter().all(|it| key.contains(&it)))
-        else {
-            let columns: Vec<String> = key.iter().map(|it| identifier(it)).collect();
-            bail!(
-                "nothing keeps the key of `{}` unique in {replica} after every change\n\
-                 help: declare that table's own key, or run `ALTER TABLE {} ADD PRIMARY KEY ({})`",
-                table.name,
-                source.sql_name(),
-                columns.join(", ")
-            );
-        };
-        let identity = source.unique_keys.iter().find(|it| it.is_identity);
-        if !source.has_full_identity
-            && identity.is_none_or(|it| !key.iter().all(|name| it.columns.contains(name)))
-        {
-            let index = format!("USING INDEX {}", identifier(&unique.index));
-            bail!(
-                "the replica identity of {replica} lacks the key of `{}`, so its deletes would too\n\
-                 help: run `ALTER TABLE {} REPLICA IDENTITY {}`",
-                table.name,
-                source.sql_name(),
-                if unique.columns.len() == key.len() { &index } else { "FULL" }
-            );
-        }
-        Ok(())
+        Ok(Copy { source: source.clone(), columns, shape: String::new(), missing })
     }
 }
 

@@ -42,7 +42,7 @@ pub(crate) fn carry(relay: Arc<Relay>, settings: &Settings, source: &SourceSetti
         start,
         is_avro: source.format.is_some(),
         may_be_avro: false,
-        reads_keys: false,
+        reads_keys: true,
     };
     subscription.check().with_context(|| format!("in the connection `{}`", source.source))?;
     let mut carrier = Carrier {

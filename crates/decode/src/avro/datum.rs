@@ -51,7 +51,13 @@ impl AvroSchema {
     pub(super) fn write_next(&self, bytes: &[u8], out: &mut Vec<u8>) -> Outcome<usize> {
         let out_limit = out.len() + MAX_RECORD_BYTES;
         let mut writer = Writer { schema: self, rest: bytes, out, out_limit };
-        writer.value(&self.root, MAX_DEPTH).map(|()| bytes.len() - writer.rest.len())
+        writer.value(&self.root, MAX_DEPTH)?;
+        let length = bytes.len() - writer.rest.len();
+        if let Some(schema) = &self.connect_schema {
+            out.pop();
+            out.extend([br#","schema":"#, schema.as_bytes(), b"}"].concat());
+        }
+        Ok(length)
     }
 
     /// `bytes` must be one record.

@@ -13,9 +13,6 @@ use crate::avro::{HEX_MARK, unhex};
 use crate::fault::{Fault, Outcome};
 use crate::value::{number, spell};
 
-/// Stands for a large value that an update has left as it was.
-const PLACEHOLDER: &str = "__debezium_unavailable_value";
-
 pub(super) enum Logical {
     /// The event has no schema.
     Unknown,
@@ -38,6 +35,8 @@ pub(super) enum Logical {
     Timestamp {
         per_second: i64,
     },
+    /// Text with a `Z` that it does not mean.
+    WallClock,
     Struct(Vec<(String, Logical)>),
     Array(Box<Logical>),
 }
@@ -67,6 +66,7 @@ impl Logical {
             ("Bits", _) => Logical::Bits { length: parameter("length").unwrap_or(0) as usize },
             ("Decimal", _) => Logical::Decimal { scale: parameter("scale").unwrap_or(0) },
             ("VariableScaleDecimal", _) => Logical::AnyDecimal,
+            ("IsoDate" | "IsoTime" | "IsoTimestamp", _) => Logical::WallClock,
             ("Date", _) => Logical::Date,
             ("Time" | "MicroTime" | "NanoTime", _) => Logical::Time { per_second },
             ("Timestamp" | "MicroTimestamp" | "NanoTimestamp", _) => {
@@ -97,37 +97,8 @@ impl Logical {
     }
 }
 
-/// In each form that it takes for text, bytes, maps and arrays.
-pub(super) fn is_placeholder(value: &[u8]) -> bool {
-    const AS_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
-    fn holds(value: &Value) -> bool {
-        match value {
-            Value::String(text) => {
-                let as_map = || format!(r#"{{"{PLACEHOLDER}":"{PLACEHOLDER}"}}"#);
-                text == PLACEHOLDER
-                    || *text == as_map()
-                    || bytes(text.as_bytes()).is_some_and(|it| it == PLACEHOLDER.as_bytes())
-            }
-            Value::Array(items) => match &items[..] {
-                [only] => holds(only) || only == AS_UUID,
-                _ => items
-                    .iter()
-                    .map(Value::as_u64)
-                    .eq(PLACEHOLDER.bytes().map(|it| Some(it.into()))),
-            },
-            Value::Object(fields) => fields.len() == 1 && fields.contains_key(PLACEHOLDER),
-            _ => false,
-        }
-    }
-    let could_be = matches!(value, [b'"', b'_' | b'X' | b'{', ..] | [b'[' | b'{', ..])
-        || value.starts_with(b"\"avro:");
-    could_be
-        && (PLACEHOLDER.len()..256).contains(&value.len())
-        && serde_json::from_slice(value).is_ok_and(|it| holds(&it))
-}
-
 /// From base64, or from what Avro's bytes have become.
-fn bytes(text: &[u8]) -> Option<Vec<u8>> {
+pub(super) fn bytes(text: &[u8]) -> Option<Vec<u8>> {
     text.starts_with(HEX_MARK.as_bytes())
         .then(|| unhex(text))
         .or_else(|| BASE64_STANDARD.decode(text).ok())
@@ -159,7 +130,16 @@ impl Converter<'_> {
     }
 
     fn value(&mut self, value: &[u8], logical: &Logical, column: Option<&ColumnType>) -> Outcome {
-        use ColumnType::{BigInt, Binary, Boolean, Int, Json, SmallInt, TinyInt};
+        use ColumnType::{BigInt, Binary, Boolean, Date, Int, Json, SmallInt, Timestamp, TinyInt};
+        let value: &[u8] = match (value, column) {
+            (br#""infinity""# | b"9223372036825200000", Some(Date | Timestamp)) => {
+                br#""9999-12-31""#
+            }
+            (br#""-infinity""# | b"-9223372036832400000", Some(Date | Timestamp)) => {
+                br#""0001-01-01""#
+            }
+            _ => value,
+        };
         let implied;
         let logical = match (logical, column) {
             (Logical::Unknown, Some(column)) => {
@@ -194,14 +174,20 @@ impl Converter<'_> {
             (Logical::Bytes | Logical::Bits { .. }, b'"') if column == Some(&Binary) => {
                 self.json(format!("{HEX_MARK}{}", hex::encode(decoded()?)))
             }
-            (&Logical::Decimal { scale }, b'"') => self.decimal(&decoded()?, scale)?,
+            (Logical::Bytes, b'"') if value[1..].starts_with(HEX_MARK.as_bytes()) => {
+                self.json(BASE64_STANDARD.encode(decoded()?))
+            }
+            (Logical::WallClock, b'"') if let Some(time) = value.strip_suffix(b"Z\"") => {
+                self.out.extend([time, b"\""].concat())
+            }
+            (&Logical::Decimal { scale }, b'"') => self.decimal(value, &decoded()?, scale)?,
             (Logical::AnyDecimal, b'{') => {
                 let parts: Value = serde_json::from_slice(value).unwrap_or_default();
                 let unscaled = parts["value"].as_str().and_then(|it| bytes(it.as_bytes()));
                 let (unscaled, scale) = unscaled
                     .zip(parts["scale"].as_i64())
                     .ok_or_else(|| Fault::value(value, "is not a number"))?;
-                self.decimal(&unscaled, scale)?
+                self.decimal(value, &unscaled, scale)?
             }
             (Logical::Date, _) if let Some(days) = count() => self.json(spell::date(days)),
             (&Logical::Time { per_second }, _) if let Some(count) = count() => {
@@ -239,20 +225,45 @@ impl Converter<'_> {
         Ok(())
     }
 
+    /// An element of an array that has this type and column.
+    pub fn number(
+        &mut self,
+        element: &[u8],
+        array: &Logical,
+        column: Option<&ColumnType>,
+    ) -> Option<f64> {
+        number::float(element).ok().or_else(|| {
+            let (start, logical) = (
+                self.out.len(),
+                if let Logical::Array(it) = array { it } else { &Logical::Unknown },
+            );
+            let column =
+                if let Some(ColumnType::Array(kind)) = column { Some(&**kind) } else { None };
+            let outcome = self.value(element, logical, column);
+            let text = self.out.split_off(start);
+            outcome.ok().and_then(|()| {
+                number::float(
+                    text.strip_prefix(b"\"").and_then(|it| it.strip_suffix(b"\"")).unwrap_or(&text),
+                )
+                .ok()
+            })
+        })
+    }
+
     fn close(&mut self, bracket: u8) {
         self.out.pop_if(|last| *last == b',');
         self.out.push(bracket);
     }
 
-    fn decimal(&mut self, unscaled: &[u8], scale: i64) -> Outcome {
+    fn decimal(&mut self, value: &[u8], unscaled: &[u8], scale: i64) -> Outcome {
         spell::decimal(unscaled, scale)
             .map(|it| self.out.extend_from_slice(it.as_bytes()))
-            .map_err(Fault::record)
+            .map_err(|_| Fault::value(value, "has too many digits, or too large a scale"))
     }
 
     fn implied(&self, value: &[u8], column: &ColumnType) -> Outcome<Logical> {
         Ok(match (column, value) {
-            (ColumnType::Json, _) => Logical::Json,
+            (ColumnType::Json, _) | (ColumnType::Array(_) | ColumnType::Struct(_), [b'"', ..]) => Logical::Json,
             (ColumnType::Binary, _) => Logical::Bytes,
             (ColumnType::Date, _) => Logical::Date,
             (ColumnType::Array(_), _) => Logical::Array(Logical::Unknown.into()),

@@ -25,7 +25,7 @@ pub struct LogPosition<'a> {
     lsn: Option<i64>,
     last_commit: Option<i64>,
     file: Option<i64>,
-    offset: i64,
+    offset: Option<i64>,
     row: i64,
 }
 
@@ -51,7 +51,7 @@ impl<'a> LogPosition<'a> {
                     position.file =
                         text.rsplit(|it| *it == b'.').next().and_then(|it| number::integer(it).ok())
                 }
-                b"pos" => position.offset = number().unwrap_or(0),
+                b"pos" => position.offset = number().filter(|it| *it > 0),
                 b"row" => position.row = number().unwrap_or(0),
                 _ => {}
             }
@@ -71,16 +71,17 @@ impl<'a> LogPosition<'a> {
             serde_json::json!(time),
             hidden::POSITION
         );
-        let _ = match (self.lsn, self.file) {
+        let _ = match (self.lsn, self.file.zip(self.offset)) {
             (Some(lsn), _) => write!(out, r#""{lsn:019}"#),
-            (None, Some(file)) => write!(out, r#""{file:010}.{:012}.{:07}"#, self.offset, self.row),
+            (None, Some((file, offset))) => write!(out, r#""{file:010}.{offset:012}"#),
             (None, None) => return out.extend_from_slice(b"null"),
         };
         let _ = match (self.lsn, self.last_commit) {
             _ if is_snapshot => write!(out, " {SNAPSHOT}"),
             (Some(_), Some(commit)) => write!(out, " {AFTER}{commit:019}"),
             (Some(_), None) => write!(out, " {AFTER}"),
-            (None, _) => write!(out, " log"),
+            // It is no part of the place: in a compressed transaction, each statement counts anew.
+            (None, _) => write!(out, " row:{:07}", self.row),
         };
         let _ = write!(out, " {} ", self.server);
         out.extend_from_slice(self.name);

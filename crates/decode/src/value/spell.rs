@@ -43,3 +43,11 @@ pub(crate) fn decimal(unscaled: &[u8], scale: i64) -> Result<String, &'static st
     Ok(apache_avro::BigDecimal::new(BigInt::from_signed_bytes_be(unscaled), scale)
         .to_plain_string())
 }
+
+/// `None` unless it is a number with more than `scale` decimal places.
+pub fn rounded(number: &[u8], scale: u8) -> Option<String> {
+    let places = number.len() - memchr::memchr(b'.', number)? - 1;
+    let number =
+        (places > scale.into()).then(|| apache_avro::BigDecimal::parse_bytes(number, 10))??;
+    Some(number.round(scale.into()).to_plain_string())
+}

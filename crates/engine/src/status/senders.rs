@@ -112,7 +112,7 @@ pub(super) fn change_warnings(ledger: &Ledger, now: Instant) -> impl Iterator<It
         (ledger.outdated.recent(now), "changes left out as older than their key's row"),
         (
             ledger.incomplete.recent(now),
-            "changes whose unchanged value no earlier row had, so that it is NULL",
+            "changes whose unchanged value no earlier row had, so that it is NULL (REPLICA IDENTITY FULL prevents this)",
         ),
     ];
     tallies.into_iter().filter(|it| it.0 > 0).map(|(count, what)| format!("{what}: {count}"))

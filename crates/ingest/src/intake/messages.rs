@@ -21,6 +21,7 @@ struct Run<'a> {
     messages: Vec<&'a Message<'a>>,
     partition: i32,
     source: String,
+    are_tombstones: bool,
 }
 
 impl Intaker {
@@ -62,11 +63,15 @@ impl Intaker {
                 .identity
                 .source()
                 .unwrap_or(format!("{}/{}", partition.topic, partition.number));
-            let mut run =
-                Run { messages: alike.iter().collect(), partition: partition.number, source };
+            let mut run = Run {
+                messages: alike.iter().collect(),
+                partition: partition.number,
+                source,
+                are_tombstones: is_tombstone.contains(&alike[0].offset),
+            };
             let mut target = self.message_target.clone();
             target.options.format = target.options.format.or(sender.format.map(Format::from));
-            if is_tombstone.contains(&alike[0].offset) {
+            if run.are_tombstones {
                 target.make_json();
             }
             let opening = sender
@@ -167,6 +172,7 @@ impl<'a> Run<'a> {
             timestamp: message.timestamp,
             key: message.key.map(Cow::from),
             header: header.filter(|it| !it.is_empty()).map(Cow::from),
+            is_tombstone: self.are_tombstones,
         }
     }
 }

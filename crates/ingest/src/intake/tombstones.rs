@@ -1,8 +1,12 @@
 //! Deletes whose key is in a message's key, and not in its value.
 
-use penstock_project::{Table, hidden};
+use std::collections::BTreeMap;
+
+use penstock_decode::HEX_MARK;
+use penstock_project::{ColumnType, Table, hidden};
 use penstock_wire::Message;
-use serde_json::{Value, json};
+use serde_json::json;
+use serde_json::value::RawValue;
 
 /// The value to read in the message's place, if there is one.
 pub(super) fn rewritten(table: &Table, message: &Message) -> Option<Vec<u8>> {
@@ -11,27 +15,39 @@ pub(super) fn rewritten(table: &Table, message: &Message) -> Option<Vec<u8>> {
         // Its tombstones follow a delete, and only serve compaction.
         let fields = message.value.trim_ascii_start().strip_prefix(b"{")?;
         memchr::memmem::find(fields, br#""d""#)?;
-        let key = serde_json::from_slice::<&serde_json::value::RawValue>(key)
-            .ok()?
-            .get()
-            .replace('\n', " ");
-        return Some([br#"{"key":"#, key.as_bytes(), b",", fields].concat());
+        return Some(
+            [format!(r#"{{"key":{{{}}},"#, key_fields(table, key).join(",")).as_bytes(), fields]
+                .concat(),
+        );
     }
-    if !message.value.is_empty() {
-        return None;
+    let mut fields = message.value.is_empty().then(|| key_fields(table, key))?;
+    fields.push(format!(r#""{}":"delete""#, hidden::OPERATION));
+    Some(format!("{{{}}}", fields.join(",")).into())
+}
+
+/// Each as `"name":value`. A key that no column can be told for is kept for its reject to show.
+fn key_fields(table: &Table, key: &[u8]) -> Vec<String> {
+    let field = |name: &str, value: &str| format!("{}:{}", json!(name), value.replace('\n', " "));
+    let only = Some(&table.columns[table.key[0]]).filter(|_| table.key.len() == 1);
+    if only.is_some_and(|it| it.metadata.is_some()) {
+        return Vec::new();
     }
-    let mut record = match (serde_json::from_slice(key), &table.key[..]) {
-        (Ok(Value::Object(mut fields)), _) => {
-            match fields.contains_key("schema").then(|| fields.remove("payload")).flatten() {
-                Some(payload @ Value::Object(_)) => payload,
-                _ => Value::Object(fields),
-            }
+    let (mut key, mut is_json) = (key, key.starts_with(b"\""));
+    while let Ok(fields) = serde_json::from_slice::<BTreeMap<String, &RawValue>>(key) {
+        match fields.get("payload").filter(|_| !is_json && fields.contains_key("schema")) {
+            Some(payload) => (key, is_json) = (payload.get().as_bytes(), true),
+            None => return fields.iter().map(|(name, value)| field(name, value.get())).collect(),
         }
-        (_, &[at]) if table.columns[at].metadata.is_some() => json!({}),
-        (Ok(text @ Value::String(_)), &[at]) => json!({&table.columns[at].member.name: text}),
-        (_, &[at]) => json!({&table.columns[at].member.name: String::from_utf8_lossy(key)}),
-        _ => json!({"key": String::from_utf8_lossy(key)}),
-    };
-    record[hidden::OPERATION] = "delete".into();
-    Some(record.to_string().into())
+    }
+    let as_hex = || json!(format!("{HEX_MARK}{}", hex::encode(key))).to_string();
+    vec![match (only.map(|it| &it.member), str::from_utf8(key)) {
+        (Some(column), Ok(text)) if is_json && serde_json::from_str::<&RawValue>(text).is_ok() => {
+            field(&column.name, text)
+        }
+        (Some(column), _) if column.kind == ColumnType::Binary => field(&column.name, &as_hex()),
+        (Some(column), Ok(text)) => field(&column.name, &json!(text).to_string()),
+        (_, text) => {
+            field("message key", &text.map_or_else(|_| as_hex(), |it| json!(it).to_string()))
+        }
+    }]
 }

@@ -116,7 +116,7 @@ impl<'a> Merge<'a> {
             load: changes.ledger.last_load + 1,
             now: changes.lake.clock.now(),
             threads,
-            is_feed: table.is_debezium() || table.is_feed() && mode == Mode::Steps,
+            is_feed: table.is_feed() && mode == Mode::Steps,
         }
     }
 

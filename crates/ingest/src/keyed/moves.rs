@@ -11,11 +11,13 @@ use arrow::compute::{concat_batches, filter_record_batch, take, take_record_batc
 use arrow::row::{RowConverter, Rows, SortField};
 use penstock_decode::{LogPosition, Operation};
 use penstock_project::hidden;
-use penstock_store::with_schema;
+use penstock_store::{Snapshot, with_schema};
 
 use super::keys;
 use super::merge::{Merge, Source, operations};
 use super::units::Shelf;
+
+const ROWS_SEARCHED: u64 = 1 << 20;
 
 fn position(rows: &RecordBatch, row: usize) -> Option<&str> {
     let positions = rows.column_by_name(hidden::POSITION)?.as_string::<i32>();
@@ -31,11 +33,13 @@ pub(super) fn completed(merge: &Merge, source: &Source) -> Result<RecordBatch> {
     let keys_of = |rows: &RecordBatch| converter.convert_columns(&keys::columns(rows, key));
 
     let pairs = source.with_operation(|it| matches!(it, Operation::Delete | Operation::Move))?;
-    let (mut deletes, mut left) = (HashMap::new(), Vec::new());
+    let (mut deletes, mut left, mut unpaired) = (HashMap::new(), Vec::new(), HashSet::new());
     for (row, (operation, _)) in operations(&pairs).enumerate() {
-        match operation {
-            Operation::Delete => drop(deletes.insert(position(&pairs, row), row as u32)),
-            _ => left.extend(deletes.remove(&position(&pairs, row))),
+        match (operation, position(&pairs, row)) {
+            (Operation::Delete, at) if unpaired.remove(&at) => left.push(row as u32),
+            (Operation::Delete, at) => drop(deletes.insert(at, row as u32)),
+            (_, at) if let Some(delete) = deletes.remove(&at) => left.push(delete),
+            (_, at) => drop(unpaired.insert(at)),
         }
     }
     let left = take_record_batch(&pairs, &UInt32Array::from(left))?;
@@ -50,18 +54,67 @@ pub(super) fn completed(merge: &Merge, source: &Source) -> Result<RecordBatch> {
         let rows = merge.folded.read_columns(file, |_| true)?;
         batches.push(with_schema(&filter_record_batch(&rows, &was_left(&rows)?.into())?, schema)?);
     }
-    batches.push(source.select(|rows| {
+    let changes = source.select(|rows| {
         Ok(&was_left(rows)? | &operations(rows).map(|it| it.0 == Operation::Move).collect())
-    })?);
-    let rows = concat_batches(schema, &batches)?;
-    follow(&rows, &keys_of(&rows)?)
+    })?;
+    batches.push(in_log_order(changes)?);
+    let earlier = earlier_deletes(merge.changes, unpaired)?;
+    let rows = concat_batches(schema, [&earlier].into_iter().chain(&batches))?;
+    follow(&rows, &keys_of(&rows)?, earlier.num_rows())
 }
 
-/// Goes through stored rows and then changes, keeping for each key the row that has each value.
-fn follow(rows: &RecordBatch, keys: &Rows) -> Result<RecordBatch> {
+/// The two halves of a move have two keys, so a topic's partitions can swap them.
+fn in_log_order(changes: RecordBatch) -> Result<RecordBatch> {
+    let (mut deleted, mut is_swapped) = (HashSet::new(), false);
+    let operations: Vec<Operation> = operations(&changes).map(|it| it.0).collect();
+    for (row, operation) in operations.iter().enumerate() {
+        deleted.extend((*operation == Operation::Delete).then(|| position(&changes, row)));
+        is_swapped |= *operation == Operation::Move && !deleted.contains(&position(&changes, row));
+    }
+    let mut order: Vec<u32> = (0..changes.num_rows() as u32).collect();
+    if is_swapped {
+        order.sort_by_key(|row| {
+            (position(&changes, *row as usize), operations[*row as usize] == Operation::Move)
+        });
+    }
+    Ok(take_record_batch(&changes, &UInt32Array::from(order))?)
+}
+
+/// The recent deletes at these positions, which hold the values that they deleted.
+fn earlier_deletes(
+    changes: &Snapshot,
+    mut positions: HashSet<Option<&str>>,
+) -> Result<RecordBatch> {
+    let (mut found, mut searched) = (Vec::new(), 0);
+    positions.remove(&None);
+    for file in changes.files.iter().rev() {
+        if positions.is_empty() || searched > ROWS_SEARCHED {
+            break;
+        }
+        for rows in changes.read(file)? {
+            let rows = rows?;
+            let is_wanted = |(row, (operation, _))| {
+                let known = position(&rows, row).filter(|_| operation == Operation::Delete);
+                known.is_some_and(|it| HashSet::<Option<&str>>::contains(&positions, &Some(it)))
+            };
+            let wanted: BooleanBuffer = operations(&rows).enumerate().map(is_wanted).collect();
+            let wanted = found.push_mut(filter_record_batch(&rows, &wanted.into())?);
+            positions.retain(|it| (0..wanted.num_rows()).all(|row| position(wanted, row) != *it));
+        }
+        searched += file.rows;
+    }
+    Ok(concat_batches(&changes.spec.schema, &found)?)
+}
+
+/// Goes through the `earlier` deletes, stored rows and then changes, keeping for each key the row that has each value.
+fn follow(rows: &RecordBatch, keys: &Rows, earlier: usize) -> Result<RecordBatch> {
     let (mut held, mut deleted, mut moved) = (HashMap::new(), HashMap::new(), Vec::new());
     let mut latest = HashMap::new();
-    for (row, (operation, unchanged)) in operations(rows).enumerate() {
+    deleted.extend(
+        (0..earlier)
+            .map(|row| (position(rows, row), Some(vec![Some(row as u32); rows.num_columns()]))),
+    );
+    for (row, (operation, unchanged)) in operations(rows).enumerate().skip(earlier) {
         let last = latest.entry(keys.row(row)).or_insert(None);
         if position(rows, row)
             .zip(*last)

@@ -52,13 +52,17 @@ impl Kept<'_> {
             Some(envelope) => (true, envelope.header.as_deref(), written_at[row]),
             None => (false, headers.is_valid(row).then(|| headers.value(row)), written_at[row]),
         };
+        let is_tombstone = |row: usize| envelopes[row].as_ref().is_some_and(|it| it.is_tombstone);
         let of_message = Target::of_message(maker.table, maker.zone);
         let (mut batches, mut reasons) = (Vec::new(), BTreeMap::new());
         let all: Vec<usize> = (0..count).collect();
-        for run in all.chunk_by(|a, b| manner(*a) == manner(*b)) {
+        for run in
+            all.chunk_by(|a, b| manner(*a) == manner(*b) && is_tombstone(*a) == is_tombstone(*b))
+        {
             let (records, (is_message, header, written_at)) =
                 (Records::new(run.iter().map(|it| raw.value(*it).as_bytes())), manner(run[0]));
             let mut target = if is_message { &of_message } else { &target }.clone();
+            is_tombstone(run[0]).then(|| target.make_json());
             (is_message && header.is_none()).then(|| target.make_positional());
             match records.decode(&target, header, written_at) {
                 Ok(mut decoded) => {

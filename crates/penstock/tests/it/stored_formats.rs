@@ -48,7 +48,10 @@ fn format_1_opens_and_continues() {
     project.write("names.csv", "k,name\n0,zero\n1,uno\n2,two\n");
     project.run().unwrap();
     assert_eq!(state(), ["uno 1,two 42", "bad", "0 zero,1 uno,2 two"]);
-    assert_eq!(project.rows("SELECT name FROM names_history WHERE k = 1 AND valid_to IS NULL"), ["uno"]);
+    assert_eq!(
+        project.rows("SELECT name FROM names_history WHERE k = 1 AND valid_to IS NULL"),
+        ["uno"]
+    );
 }
 
 #[test]
@@ -119,10 +122,14 @@ fn format_5_opens_and_continues() {
     let engine = project.open(Access::Serve).unwrap();
     for (id, lsn) in [(9, 1), (2, 4), (3, 6), (5, 8)] {
         let after = serde_json::json!({"id": id, "at": "2024-03-01T10:00:00Z", "doc": "sent"});
-        let event = serde_json::json!({"op": "c", "after": after, "source": {"name": "db", "lsn": lsn}});
+        let event =
+            serde_json::json!({"op": "c", "after": after, "source": {"name": "db", "lsn": lsn}});
         send(&engine, "feed", event.to_string(), Identity::None).unwrap();
     }
     engine.flush_all().unwrap();
     engine.refresh_due().unwrap();
-    assert_eq!([feed(), project.rows("SELECT n FROM daily").join(",")], ["1 one,4 three,5 sent", "3"]);
+    assert_eq!(
+        [feed(), project.rows("SELECT n FROM daily").join(",")],
+        ["1 one,4 three,5 sent", "3"]
+    );
 }
