@@ -1,6 +1,7 @@
 //! Debezium's change events. Each is rewritten as one flat JSON record, with plain values and with
 //! `_op`, `_changed_at` and `_position`, and read as that.
 
+mod convert;
 mod logical;
 mod placeholder;
 mod position;
@@ -16,7 +17,8 @@ use crate::fault::{Fault, Outcome, excerpt};
 use crate::json::{self, Cursor, Framing};
 use crate::rows::{Rows, Utf8Check};
 use crate::{Operation, Target};
-use logical::{Converter, Logical};
+use convert::Converter;
+use logical::Logical;
 
 pub(crate) struct DebeziumReader {
     members: Vec<Member>,

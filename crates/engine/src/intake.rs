@@ -142,9 +142,17 @@ impl Engine {
             if is_due && !slot.is_busy() && !writer.troubles.is_backing_off(&table.name, Job::Flush)
             {
                 let _ = self.flush(at);
-                changes.inspect(|it| {
-                    writer.pacing.rest(Some(it), clock.elapsed() - started, clock.elapsed())
-                });
+                if let Some(changes) = changes {
+                    let stored = slot.intake.stored().appended;
+                    let rewritten =
+                        stored.ledger.fold.iter().flat_map(|it| &it.add).map(|it| it.bytes).sum();
+                    writer.pacing.rest_fold(
+                        &changes,
+                        clock.elapsed() - started,
+                        rewritten,
+                        clock.elapsed(),
+                    );
+                }
             }
         }
         Ok(())

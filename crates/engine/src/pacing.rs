@@ -16,6 +16,9 @@ const OVERTAKEN_AFTER: i64 = 2 * SECOND;
 /// trickle of changes is dealt with in batches, and new intervals keep closing.
 const DUTY: i64 = 4;
 const LONGEST_REST: i64 = 30 * SECOND;
+/// Replaced files stay until a vacuum, so a keyed table rewrites only about this much a second.
+const REWRITTEN_BYTES: u64 = 2 << 20;
+const LONGEST_FOLD_REST: i64 = 120 * SECOND;
 /// The events a second, for each core, from which on a backfill rests as long as restating does.
 const BUSY_EVENTS: f64 = 50_000.0;
 /// A request costs about as much as this many of its events.
@@ -122,6 +125,11 @@ impl Pacing {
         let mut state = lock(&self.state);
         let until = state.rests.entry(table.cloned()).or_default();
         *until = (now + LONGEST_REST.min((DUTY - 1) * worked)).max(*until);
+    }
+
+    pub fn rest_fold(&self, changes: &Name, worked: i64, rewritten: u64, now: i64) {
+        let rest = ((DUTY - 1) * worked).max((rewritten / REWRITTEN_BYTES) as i64 * SECOND);
+        lock(&self.state).rests.insert(Some(changes.clone()), now + rest.min(LONGEST_FOLD_REST));
     }
 
     pub fn may_backfill(&self, now: i64) -> bool {

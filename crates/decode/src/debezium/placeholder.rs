@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
+use super::convert::bytes;
 use super::cursor_at;
-use super::logical::bytes;
 
 const TEXT: &str = "__debezium_unavailable_value";
 const AS_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";

@@ -90,8 +90,9 @@ impl Engine {
             |at: usize| self.serving.is_some() && state.read_through[at] >= since.or(Some(END));
         let (upstream, tables) =
             (self.upstream(HashSet::from([view.clone()])), &self.project.definitions.tables);
-        let unsure =
-            (0..tables.len()).filter(|at| !is_read(*at) && upstream.contains(&tables[*at].name));
+        let unsure = (0..tables.len()).filter(|at| {
+            !is_read(*at) && tables[*at].stored_names().iter().any(|it| upstream.contains(it))
+        });
         unsure
             .map(|at| Ok(self.table_status(at, state)?.held_back_by))
             .find_map(Result::transpose)

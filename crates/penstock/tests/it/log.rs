@@ -62,7 +62,7 @@ fn a_newer_log_is_refused() {
             .err()
             .unwrap()
             .to_string()
-            .contains("format 3, which is from a newer release")
+            .contains("format 4, which is from a newer release")
     );
 }
 
