@@ -361,6 +361,24 @@ def test_values_that_the_log_does_not_tell_of_are_copied_again(shop, catch_up, c
     catch_up()
 
 
+@pytest.mark.parametrize(
+    ("renamed", "columns"),
+    [
+        ("name TO title", "id INT PRIMARY KEY, title TEXT WITH (renamed_from = 'name')"),
+        ("id TO code", "code INT PRIMARY KEY WITH (renamed_from = 'id'), name TEXT"),
+    ],
+    ids=["value", "key"],
+)
+def test_a_column_is_renamed_on_both_sides_with_changes_unread(shop, renamed, columns):
+    shop.create()
+    shop.run()
+    shop.sql("UPDATE items SET name = 'changed' WHERE id = 1; DELETE FROM items WHERE id = 2")
+    shop.sql(f"ALTER TABLE items RENAME {renamed}; INSERT INTO items VALUES (4, 'after')")
+    shop.declare("items", columns)
+    shop.run()
+    shop.assert_same()
+
+
 def test_a_type_is_widened_on_both_sides(shop):
     shop.create(columns="id INT PRIMARY KEY, size INT")
     shop.run()

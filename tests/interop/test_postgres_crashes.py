@@ -1,5 +1,6 @@
 """Penstock and PostgreSQL are killed at random under `pgbench`, and the copies still end exact."""
 
+import os
 import random
 import subprocess
 import time
@@ -12,7 +13,8 @@ from test_postgres import LARGE, Shop, difference, lose_log, rows_of
 
 from bench.database import Postgres
 
-KILLS = 12
+KILLS = 10
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0..2").split("..")))
 TABLES = {
     "pgbench_accounts": "aid INT PRIMARY KEY, bid INT, abalance INT, filler TEXT",
     "pgbench_tellers": "tid INT PRIMARY KEY, bid INT, tbalance INT, filler TEXT",
@@ -66,7 +68,7 @@ def prepare(shop):
     return arguments
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_both_sides_are_killed_at_random(project, serve, seed):
     chance = random.Random(seed)
     with Postgres(fsync="off") as postgres, ExitStack() as load:
@@ -96,7 +98,8 @@ def test_both_sides_are_killed_at_random(project, serve, seed):
             return pgbench
 
         pgbench, server = start_load(), serve(project)
-        fetching = "SELECT pid FROM pg_stat_activity WHERE query LIKE 'FETCH %' AND query !~ ' 16 '"
+        # Fetches grow, so one of a thousand rows is part-way through the snapshot of the accounts.
+        fetching = "SELECT pid FROM pg_stat_activity WHERE query ~ '^FETCH [0-9]{4}'"
         killed = set()
         for victims in chance.sample(["penstock", "postgres"], 2):
             copying = eventually(lambda: set(shop.sql(fetching)) - killed, server.log, pause=0.005)

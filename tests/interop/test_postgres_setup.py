@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 from urllib.parse import quote
 
 import pytest
@@ -131,6 +132,50 @@ def test_a_partitioned_table_with_no_primary_key(shop):
     assert_follows(shop)
 
 
+def test_changes_made_under_another_identity_are_not_lost(shop):
+    shop.create(columns=f"{ITEMS} NOT NULL UNIQUE")
+    shop.declare("items")
+    shop.run()
+    shop.sql("ALTER TABLE items REPLICA IDENTITY USING INDEX items_name_key")
+    shop.sql("DELETE FROM items WHERE id = 1; UPDATE items SET id = 9 WHERE id = 2")
+    follow_advice(shop, "replica identity")
+    shop.run()
+    shop.assert_same()
+
+
+def test_a_snapshot_says_that_it_waits_for_open_transactions(shop, tmp_path):
+    shop.create()
+    said, project = tmp_path / "said", shop.project
+    with shop.connect() as slow, slow.transaction(), said.open("wb") as file:
+        slow.execute("DELETE FROM items WHERE id = 3")
+        with subprocess.Popen([project.program, "run"], cwd=project.folder, stderr=file) as run:
+            try:
+                eventually(lambda: "transaction" in said.read_text(), said.read_text)
+            finally:
+                run.kill()
+    assert_follows(shop)
+
+
+def test_a_database_that_went_back_is_reported(project):
+    with Postgres(fsync="off") as postgres:
+        shop = Shop(postgres, project)
+        shop.create()
+        shop.run()
+        postgres.stop()
+        backup = postgres.folder / "backup"
+        subprocess.run(["cp", "-a", postgres.data, backup], check=True)
+        postgres.start()
+        shop.sql("DELETE FROM items WHERE id = 3")
+        shop.run()
+        postgres.stop()
+        shutil.rmtree(postgres.data)
+        backup.rename(postgres.data)
+        postgres.start()
+        assert "gone back" in shop.failure()
+        shop.run("--resnapshot", "shop")
+        assert_follows(shop)
+
+
 def test_rows_hidden_by_a_policy_are_not_silently_left_out(shop):
     shop.create()
     shop.sql("""
@@ -195,13 +240,19 @@ def test_names_that_the_database_lacks(shop):
     shop.assert_same()
 
 
-def test_a_server_goes_on_once_a_mistake_is_put_right(shop, serve):
+def test_a_server_and_its_views_wait_until_a_mistake_is_put_right(shop, serve):
     shop.create()
     shop.sql("ALTER TABLE items SET UNLOGGED")
+    shop.project.write(
+        "total.sql", "CREATE MATERIALIZED VIEW total AS SELECT count(*) n FROM items"
+    )
     serve(shop.project)
     eventually(lambda: "SET LOGGED" in str(status(shop.project, "items")))
+    assert "database shop" in str(status(shop.project, "items")["senders"])
+    assert shop.copied("SELECT * FROM total") == []
     follow_advice(shop, "unlogged")
     shop.await_same()
+    shop.await_same("total", "SELECT count(*) FROM items")
 
 
 def test_too_few_slots_and_a_slot_that_the_database_gave_up(project):
