@@ -13,6 +13,9 @@ pub struct SourceTable {
     pub name: String,
     pub comment: Option<String>,
     pub(crate) is_partitioned: bool,
+    pub(crate) file: u32,
+    /// A partition that was made as one, so that all its rows are in the log.
+    pub(crate) is_born_attached: bool,
     pub(crate) is_logged: bool,
     pub may_read: bool,
     pub(crate) hides_rows: bool,
@@ -37,6 +40,8 @@ pub struct SourceColumn {
     pub name: String,
     pub comment: Option<String>,
     pub(crate) number: i32,
+    /// The last transaction to do so. It may have given it new values, even in the same type.
+    pub(crate) altered_by: String,
     /// Beneath any domain, and for an array that of its elements.
     pub(crate) base: String,
     pub(crate) modifier: i32,
@@ -55,10 +60,13 @@ const TABLES: &str = "
     SELECT c.oid::bigint, n.nspname AS schema, c.relname AS name, obj_description(c.oid, 'pg_class') AS comment,
         c.relkind = 'p' AS is_partitioned, c.relpersistence = 'p' AS is_logged,
         has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE') AS may_read,
+        c.relfilenode::bigint AS file, c.relfilenode = c.oid AND EXISTS (SELECT FROM pg_inherits i, pg_type t
+            WHERE i.inhrelid = c.oid AND t.oid = c.reltype AND i.xmin = t.xmin) AS is_born_attached,
         c.relreplident = 'f' AS has_full_identity, row_security_active(c.oid) AS hides_rows,
         EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary) AS has_primary_key,
         (SELECT coalesce(json_agg(json_build_object(
                 'name', a.attname, 'comment', col_description(c.oid, a.attnum), 'number', a.attnum,
+                'altered_by', a.xmin::text,
                 'base', t.typname, 'modifier', b.modifier, 'is_array', b.is_array, 'delimiter', ascii(t.typdelim),
                 'is_nullable', NOT a.attnotnull, 'is_generated', a.attgenerated <> '') ORDER BY a.attnum), '[]')
             FROM pg_attribute a CROSS JOIN LATERAL (

@@ -101,6 +101,10 @@ impl Client {
             [DEFAULTS.into()].into_iter().chain(address.options.clone()).chain(mode).collect();
         let url = address.with(&password.unwrap_or_default(), &options);
         let mut client = Client(PgReplicationConnection::connect(&url).map_err(said)?);
+        if client.0.server_version() >= 140_000 {
+            // So that a wait ends when we do. Some platforms refuse it.
+            let _ = client.run("SET client_connection_check_interval = 1000");
+        }
         client.run(SESSION).map(|_| client)
     }
 

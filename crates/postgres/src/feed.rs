@@ -11,7 +11,7 @@ use penstock_store::ReplicaState;
 use penstock_timeline::{Clock, Instant};
 
 use crate::client::{Address, Client};
-use crate::{setup, snapshot, stream};
+use crate::{setup, slot, snapshot, stream};
 
 pub struct Subscription {
     pub address: Address,
@@ -43,6 +43,9 @@ pub enum Event {
     SnapshotEnd,
     Changes(Changes),
     Notice(usize, String),
+    Waiting(String),
+    /// It must be remembered, as it no longer shows once the database has written enough.
+    GoneBack(usize),
 }
 
 /// Whole transactions.
@@ -73,6 +76,11 @@ pub(crate) struct Outlet {
 }
 
 impl Outlet {
+    pub fn check_reader(&self) -> Result<()> {
+        anyhow::ensure!(!self.shared.is_dropped.load(Ordering::Relaxed), "nobody is reading");
+        Ok(())
+    }
+
     pub fn send(&self, event: Event) -> Result<()> {
         self.events.send(Ok(event)).map_err(|_| anyhow!("nobody is reading"))
     }
@@ -121,7 +129,7 @@ async fn session(subscription: &mut Subscription, outlet: &Outlet) -> Result<()>
     let stream = setup::check_server(&mut control, subscription)?;
     let mut replication = setup::connect_for_replication(&mut control, subscription)?;
     let copies = setup::copies(&mut control, subscription)?;
-    setup::check_slot(&mut control, subscription, &stream)?;
+    slot::check(&mut control, subscription, &stream, outlet)?;
     for (at, (copy, wanted)) in copies.iter().zip(&mut subscription.tables).enumerate() {
         for column in &copy.missing {
             outlet.send(Event::Notice(
@@ -129,9 +137,11 @@ async fn session(subscription: &mut Subscription, outlet: &Outlet) -> Result<()>
                 format!("{} has no column `{column}`", wanted.replica()),
             ))?;
         }
-        wanted.is_copied_again |= wanted.state.as_ref().is_none_or(|it| it.shape != copy.shape);
+        wanted.is_copied_again |= wanted.state.as_ref().is_none_or(|it| !copy.continues(it));
+        wanted.state.iter_mut().for_each(|it| it.partitions = copy.partition_files());
     }
     if subscription.tables.iter().any(|it| it.is_copied_again) {
+        slot::await_transactions(&mut control, outlet)?;
         snapshot::take(&mut replication, subscription, &copies, &stream, outlet)?;
         if subscription.tables.iter().any(|it| it.is_copied_again) {
             return Ok(());

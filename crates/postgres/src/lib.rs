@@ -5,6 +5,7 @@ mod client;
 mod feed;
 mod lines;
 mod setup;
+mod slot;
 mod snapshot;
 mod stream;
 

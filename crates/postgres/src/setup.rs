@@ -1,12 +1,14 @@
-//! Checks a database and its tables, and makes the publication and the slot. Each mistake names
+//! Checks a database and its tables, and makes the publication. Each mistake names
 //! its fix.
 
 mod identity;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::{Context, Result, bail, ensure};
 use penstock_project::{Member, Replica};
+use penstock_store::ReplicaState;
 use penstock_wire::content_hash;
-use pg_walstream::parse_lsn;
 use serde::Deserialize;
 
 use crate::catalog::{self, SourceColumn, SourceTable};
@@ -20,6 +22,7 @@ pub(crate) struct Copy {
     /// Each with the position of its column in the table.
     pub columns: Vec<(SourceColumn, usize)>,
     pub shape: String,
+    pub partitions: Vec<SourceTable>,
     /// The table's columns that the source no longer has.
     pub missing: Vec<String>,
 }
@@ -72,7 +75,7 @@ pub(crate) fn copies(client: &mut Client, subscription: &Subscription) -> Result
         let source = found.iter().find(|it| it.schema == *schema && it.name == *table);
         let source = source.with_context(|| {
             format!(
-                "it has no table {replica}\nhelp: check `source_table` of `{}`",
+                "it has no table {replica}\nhelp: check `source_table` of `{}`; a view cannot be copied",
                 wanted.table.name
             )
         })?;
@@ -95,14 +98,16 @@ pub(crate) fn copies(client: &mut Client, subscription: &Subscription) -> Result
             );
         }
         let copy = copies.push_mut(Copy::of(wanted, source)?);
-        check_key(copy, &catalog::leaves(client, source)?, wanted)?;
+        let leaves = catalog::leaves(client, source)?;
+        check_key(copy, &leaves, wanted)?;
+        copy.partitions.extend(leaves.into_iter().filter(|_| source.is_partitioned));
     }
     let published = publish(client, subscription, &copies)?;
     for (copy, wanted) in copies.iter_mut().zip(&subscription.tables) {
         let membership =
             published.iter().find(|it| it.oid == copy.source.oid).map(|it| &it.membership);
         let columns = copy.columns.iter().map(|(it, at)| {
-            (it.number, &it.base, it.modifier, it.is_array, &wanted.table.columns[*at].member.kind)
+            (it.number, &it.altered_by, &it.base, &wanted.table.columns[*at].member.kind)
         });
         let shape = serde_json::json!([copy.source.oid, membership, columns.collect::<Vec<_>>()]);
         copy.shape = format!("{:016x}", content_hash(shape.to_string().as_bytes()));
@@ -111,6 +116,21 @@ pub(crate) fn copies(client: &mut Client, subscription: &Subscription) -> Result
 }
 
 impl Copy {
+    pub fn partition_files(&self) -> BTreeMap<u32, u32> {
+        self.partitions.iter().map(|it| (it.oid, it.file)).collect()
+    }
+
+    /// Whether the log has all that has happened to the table since.
+    pub fn continues(&self, state: &ReplicaState) -> bool {
+        let files = self.partition_files();
+        state.shape == self.shape
+            && state.partitions.iter().all(|(oid, file)| files.get(oid) == Some(file))
+            && self
+                .partitions
+                .iter()
+                .all(|it| it.is_born_attached || state.partitions.contains_key(&it.oid))
+    }
+
     fn of(wanted: &Wanted, source: &SourceTable) -> Result<Self> {
         let (table, replica) = (&wanted.table, wanted.replica());
         let (mut columns, mut missing) = (Vec::new(), Vec::new());
@@ -138,7 +158,13 @@ impl Copy {
                 ),
             }
         }
-        Ok(Copy { source: source.clone(), columns, shape: String::new(), missing })
+        Ok(Copy {
+            source: source.clone(),
+            columns,
+            shape: String::new(),
+            partitions: Vec::new(),
+            missing,
+        })
     }
 }
 
@@ -159,7 +185,7 @@ fn publish(
     );
     let mut published: Vec<Published> = client.rows(&query)?;
     let lacking = copies.iter().filter(|copy| published.iter().all(|it| it.oid != copy.source.oid));
-    let lacking: std::collections::BTreeSet<String> =
+    let lacking: BTreeSet<String> =
         lacking.map(|it| format!("ONLY {}", it.source.sql_name())).collect();
     if !lacking.is_empty() {
         let tables = Vec::from_iter(lacking).join(", ");
@@ -187,65 +213,3 @@ fn publish(
     }
     Ok(published)
 }
-
-#[derive(Deserialize)]
-struct Slot {
-    confirmed: Option<String>,
-    is_lost: bool,
-    is_ours: bool,
-}
-
-/// Makes sure that the slot has all the changes that each table lacks.
-pub(crate) fn check_slot(
-    client: &mut Client,
-    subscription: &Subscription,
-    stream: &str,
-) -> Result<()> {
-    let (slot, name) = (&subscription.slot, literal(&subscription.slot));
-    let found: Option<Slot> = client
-        .rows(&format!(
-            "SELECT confirmed_flush_lsn AS confirmed, wal_status IS NOT DISTINCT FROM 'lost' AS is_lost,
-                coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS is_ours
-             FROM pg_replication_slots WHERE slot_name = {name}"
-        ))?
-        .pop();
-    ensure!(
-        found.as_ref().is_none_or(|it| it.is_ours),
-        "the slot {slot} is used for something else\nhelp: set another `slot`"
-    );
-    let confirmed = found.as_ref().filter(|it| !it.is_lost).and_then(|it| it.confirmed.as_deref());
-    let (confirmed, end) = (confirmed.map(parse_lsn).transpose()?, client.log_end()?);
-    for wanted in subscription.tables.iter().filter(|it| !it.is_copied_again) {
-        let why = match (&wanted.state, confirmed) {
-            (None, _) => continue,
-            (Some(state), _) if state.stream != stream => {
-                "it was copied from another database or slot".into()
-            }
-            (_, None) => format!("the slot {slot} is lost"),
-            (Some(state), _) if state.next > end => {
-                "the database has gone back to an earlier state".into()
-            }
-            (Some(state), Some(confirmed)) if state.next < confirmed => {
-                format!("the slot {slot} has moved past it")
-            }
-            _ => continue,
-        };
-        bail!(
-            "`{}` may have missed changes: {why}\nhelp: copy the tables again with `penstock run --resnapshot {}`",
-            wanted.table.name,
-            wanted.replica().source
-        );
-    }
-    if confirmed.is_none() {
-        found
-            .map(|_| client.run(&format!("SELECT pg_drop_replication_slot({name})")))
-            .transpose()?;
-        client
-            .run(&format!("SELECT pg_create_logical_replication_slot({name}, 'pgoutput')"))
-            .context(NO_SLOT)?;
-    }
-    Ok(())
-}
-
-pub(crate) const NO_SLOT: &str =
-    "cannot make a replication slot (max_replication_slots must leave room for two)";

@@ -1,6 +1,6 @@
 //! Reads tables as they were at one position of the log.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use penstock_decode::Operation;
 use penstock_store::ReplicaState;
 use pg_walstream::parse_lsn;
@@ -8,8 +8,8 @@ use pg_walstream::parse_lsn;
 use crate::client::{Client, identifier};
 use crate::feed::Outlet;
 use crate::lines::{self, Field};
-use crate::setup::{Copy, NO_SLOT};
-use crate::{Event, Subscription};
+use crate::setup::Copy;
+use crate::{Event, Subscription, slot};
 
 const PIECE_BYTES: usize = 2 << 20;
 
@@ -25,7 +25,7 @@ pub(crate) fn take(
     client.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
     let made = client
         .run(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT"))
-        .context(NO_SLOT)?;
+        .map_err(slot::not_made)?;
     let next = parse_lsn(&made.get_value(0, 1).unwrap_or_default())?;
     let time =
         client.text("SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint")?.parse()?;
@@ -51,7 +51,13 @@ pub(crate) fn take(
         if client.text(&rewritten)? != "0" {
             break;
         }
-        let state = ReplicaState { stream: stream.into(), shape: copy.shape.clone(), next };
+        let state = ReplicaState {
+            stream: stream.into(),
+            shape: copy.shape.clone(),
+            next,
+            partitions: copy.partition_files(),
+            has_gone_back: false,
+        };
         outlet.send(Event::Snapshot(at, state.clone()))?;
         let fields: Vec<Field> =
             copy.columns.iter().map(|(it, at)| Field::new(it, &wanted.table, *at)).collect();

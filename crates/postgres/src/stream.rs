@@ -141,7 +141,10 @@ impl Stream<'_> {
                 _ => bail!("it has sent a message of an unknown kind"),
             }
             if let Some(at) = self.transactions.unreadable {
-                return self.copy_again(at, "its columns had other names in part of the log");
+                return self.copy_again(
+                    at,
+                    "part of the log has other columns, or another replica identity",
+                );
             }
             if self.transactions.bytes() > self.batch_bytes() + self.subscription.most_bytes {
                 return self.copy_again(
@@ -163,7 +166,7 @@ impl Stream<'_> {
 
     async fn tick(&mut self) -> Result<()> {
         let (shared, now) = (&self.outlet.shared, Instant::now());
-        ensure!(!shared.is_dropped.load(Ordering::Relaxed), "nobody is reading");
+        self.outlet.check_reader()?;
         let is_due = now >= self.next_goal;
         if is_due {
             let time = self.subscription.clock.now();
@@ -195,12 +198,8 @@ impl Stream<'_> {
         }
         let copies = setup::copies(&mut self.control, self.subscription)?;
         self.next_shapes = Instant::now() + SHAPES_EVERY;
-        let names =
-            |copy: &Copy| copy.columns.iter().map(|it| it.0.name.clone()).collect::<Vec<_>>();
-        Ok(copies
-            .iter()
-            .zip(self.copies)
-            .any(|(now, before)| now.shape != before.shape || names(now) != names(before)))
+        let look = |copy: &Copy| (copy.shape.clone(), copy.partition_files());
+        Ok(!copies.iter().map(look).eq(self.copies.iter().map(look)))
     }
 
     fn hand_on(&mut self) -> Result<()> {

@@ -9,7 +9,6 @@ use sqlparser::ast::Expr;
 
 use crate::{Format, InputOptions, MaxRejected, Member, Name, OnChange, Retention, Site};
 pub use history::HISTORY_MARK;
-use input_options::{file_patterns, input_options, max_rejected};
 pub use replica::Replica;
 pub use topic::{Metadata, Topic};
 

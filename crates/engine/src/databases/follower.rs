@@ -15,6 +15,7 @@ use penstock_wire::Heartbeat;
 
 use super::sender_name;
 use crate::Engine;
+use crate::troubles::Job;
 
 const PAUSE: Duration = Duration::from_millis(20);
 /// How often a table without changes records how far it has come, so that the slot can move on.
@@ -74,6 +75,27 @@ impl Follower<'_> {
             Some(Event::Changes(changes)) => return self.store(changes, is_last_at_end).map(Some),
             Some(Event::Snapshot(table, state)) => self.copy(table, state)?,
             Some(Event::Notice(table, notice)) => self.tables[table].report.warnings.push(notice),
+            Some(Event::Waiting(why)) => {
+                self.progress.say(&format!("{}: {why}\n", self.tables[0].replica.source));
+                let writer = self.engine.writer()?;
+                for Followed { table, .. } in
+                    self.tables.iter().filter(|_| self.engine.serving.is_some())
+                {
+                    writer.troubles.note(&table.name, Job::Follow, Some(why.clone()));
+                }
+            }
+            Some(Event::GoneBack(table)) => {
+                self.engine.change_table(self.tables[table].at, &(), |loader, stored| {
+                    let intake = &self.engine.writer()?.tables[self.tables[table].at].intake;
+                    loader.flush(stored, intake, self.engine.timekeeper.read().now)?;
+                    let mut commit = stored.appended.begin("UPDATE");
+                    commit.ledger.replica.iter_mut().for_each(|it| it.has_gone_back = true);
+                    if commit.ledger != stored.appended.ledger {
+                        stored.appended = stored.appended.commit(commit)?;
+                    }
+                    Ok(())
+                })?
+            }
             _ => {}
         }
         Ok(None)

@@ -20,7 +20,7 @@ pub(super) struct Transactions {
     /// The position and time of the commit that is to come.
     open: Option<(u64, Instant)>,
     pub has_new_columns: bool,
-    /// A table that has had a change without all its columns.
+    /// A table that has had a change which it cannot read.
     pub unreadable: Option<usize>,
 }
 
@@ -29,7 +29,8 @@ struct TableLines {
     state: ReplicaState,
     /// Each with its place in a message's rows.
     fields: Vec<(usize, Field)>,
-    column_count: usize,
+    /// They are all there, and deletes have the key.
+    is_readable: bool,
     lines: Vec<u8>,
 }
 
@@ -45,7 +46,7 @@ impl Transactions {
             oid: copy.source.oid,
             state,
             fields: Vec::new(),
-            column_count: copy.columns.len(),
+            is_readable: false,
             lines: Vec::new(),
         };
         let tables: Vec<TableLines> = states.zip(copies).map(table).collect();
@@ -100,6 +101,12 @@ impl Transactions {
                     };
                     (table.fields, self.has_new_columns) =
                         (copy.columns.iter().filter_map(field).collect(), true);
+                    // Partitions have identities of their own, which this does not show.
+                    let is_identified = |(place, field): &(usize, Field)| {
+                        !field.is_key || columns[*place].is_key() || copy.source.is_partitioned
+                    };
+                    table.is_readable = table.fields.len() == copy.columns.len()
+                        && table.fields.iter().all(is_identified);
                 }
             }
             Message::Insert { relation_id, tuple } => {
@@ -129,8 +136,7 @@ impl Transactions {
         let (commit, time) = self.open.context("it has sent a change outside a transaction")?;
         for (at, table) in self.tables.iter_mut().enumerate() {
             if table.oid == relation && commit >= table.state.next {
-                self.unreadable =
-                    self.unreadable.or((table.fields.len() < table.column_count).then_some(at));
+                self.unreadable = self.unreadable.or((!table.is_readable).then_some(at));
                 write(table, time);
             }
         }

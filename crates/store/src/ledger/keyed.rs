@@ -125,6 +125,12 @@ pub struct ReplicaState {
     pub shape: String,
     /// Every transaction that commits before this position is in the table, and no other is.
     pub next: u64,
+    /// The oid of each partition, and of its file. The log does not show one emptied or taken away.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub partitions: BTreeMap<u32, u32>,
+    /// The database was once seen at an earlier position.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_gone_back: bool,
 }
 
 impl ReplicaState {
