@@ -12,17 +12,19 @@ mod strings;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{
-    DataType, Date32Type, Float64Type, Int32Type, Int64Type, TimestampMicrosecondType,
+    DataType, Date32Type, Decimal128Type, Float64Type, Int32Type, Int64Type,
+    TimestampMicrosecondType,
 };
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
-use parquet::basic::{Compression, ZstdLevel};
+use parquet::basic::{Compression, Type, ZstdLevel};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 
 use crate::{Result, TableSpec, delta};
+pub(crate) use pages::PAGE_ROWS;
 use pages::{Compressor, Pages};
 
 /// The file's content and its Delta statistics.
@@ -41,13 +43,16 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
     let mut row_group = file.next_row_group()?;
     let mut first_leaf = 0;
     for (position, field) in spec.schema.fields().iter().enumerate() {
-        let arrays: Vec<&ArrayRef> = batches.iter().map(|batch| batch.column(position)).collect();
+        let physical = columns.column(first_leaf).physical_type();
+        let arrays: Vec<ArrayRef> =
+            batches.iter().map(|it| as_written(it.column(position), physical)).collect();
+        let arrays: Vec<&ArrayRef> = arrays.iter().collect();
         let is_own = |leaf: &usize| columns.get_column_root_idx(*leaf) == position;
         let leaf_count = (first_leaf..columns.num_columns()).take_while(is_own).count();
         let mut writers: Vec<_> = leaves.drain(..leaf_count).collect();
         let mut pages = Pages::new(columns.column(first_leaf), &arrays, &mut compressor);
         first_leaf += leaf_count;
-        let statistics = match field.data_type() {
+        let statistics = match arrays[0].data_type() {
             DataType::Int64 => numbers::write::<Int64Type>(&arrays, &mut pages)?,
             DataType::Timestamp(..) => {
                 numbers::write::<TimestampMicrosecondType>(&arrays, &mut pages)?
@@ -75,4 +80,13 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
     }
     let stats = delta::stats::to_json(&spec.schema, &*row_group.close()?);
     Ok((file.into_inner()?, stats))
+}
+
+/// A short decimal is written as the integer that it has in Parquet.
+fn as_written(values: &ArrayRef, physical: Type) -> ArrayRef {
+    match (values.as_primitive_opt::<Decimal128Type>(), physical) {
+        (Some(decimals), Type::INT32) => Arc::new(decimals.unary::<_, Int32Type>(|it| it as i32)),
+        (Some(decimals), Type::INT64) => Arc::new(decimals.unary::<_, Int64Type>(|it| it as i64)),
+        _ => values.clone(),
+    }
 }

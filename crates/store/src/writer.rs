@@ -84,7 +84,9 @@ impl TableWriter {
 
     /// Writes `rows` as one file, on this thread. They do not count as touched.
     pub fn write_apart(&self, rows: RecordBatch) -> Result<()> {
-        self.write_file(0, &[rows])?;
+        let count = rows.num_rows();
+        let page = |start| rows.slice(start, encode::PAGE_ROWS.min(count - start));
+        self.write_file(0, &(0..count).step_by(encode::PAGE_ROWS).map(page).collect::<Vec<_>>())?;
         self.await_uploads(MAX_UPLOADS)
     }
 

@@ -16,7 +16,8 @@ use super::packing;
 use crate::Result;
 
 pub(super) const ZSTD_LEVEL: i32 = 1;
-const PAGE_ROWS: usize = 32 << 10;
+/// A page ends only where a batch does.
+pub(crate) const PAGE_ROWS: usize = 32 << 10;
 const PAGE_BYTES: usize = 1 << 20;
 
 pub(super) struct Compressor {
