@@ -349,10 +349,11 @@ def test_a_dropped_column_becomes_null(shop, catch_up):
     "change",
     [
         "ALTER TABLE items ALTER size TYPE BIGINT USING size * 2",
+        "ALTER TABLE items ALTER size TYPE INT USING size * 2",
         "ALTER TABLE items DROP size; ALTER TABLE items ADD size INT DEFAULT 5",
         "DROP TABLE items; CREATE TABLE items (id INT PRIMARY KEY, size INT)",
     ],
-    ids=["retyped", "replaced", "table made anew"],
+    ids=["retyped", "rewritten", "replaced", "table made anew"],
 )
 def test_values_that_the_log_does_not_tell_of_are_copied_again(shop, catch_up, change):
     shop.create(columns="id INT PRIMARY KEY, size INT")
@@ -404,6 +405,29 @@ def test_a_table_added_later_shares_the_slot(shop):
     assert shop.slot("count(*)") == 1
 
 
+def test_a_table_that_was_out_of_the_project_is_behind_the_slot(shop):
+    shop.create()
+    shop.create("others")
+    shop.run()
+    (shop.project.folder / "others.sql").unlink()
+    shop.sql("DELETE FROM others WHERE id = 1")
+    shop.run()
+    shop.declare("others")
+    assert "--resnapshot others" in shop.failure()
+    shop.run("--resnapshot", "others")
+    shop.assert_same("others")
+
+
+def test_upkeep_at_the_source_copies_nothing_again(shop):
+    shop.create()
+    shop.run()
+    for upkeep in ["VACUUM FULL", "VACUUM FREEZE", "ANALYZE", "CREATE INDEX ON items (name)"]:
+        shop.sql(upkeep)
+    shop.sql("ALTER TABLE items ADD undeclared INT; DELETE FROM items WHERE id = 1")
+    assert "copying" not in shop.run()
+    shop.assert_same(query="SELECT id, name FROM items")
+
+
 def test_a_table_that_left_the_publication_is_copied_again(shop):
     shop.create()
     shop.run()
@@ -430,11 +454,28 @@ def test_a_partitioned_table_is_one_table(shop):
         CREATE TABLE east PARTITION OF items FOR VALUES IN ('east');
         INSERT INTO items VALUES (4, 'east', 'd');
         DELETE FROM items WHERE id = 1""")
+    assert "copying" not in shop.run()
+    shop.assert_same()
+    for change in [
+        "ALTER TABLE items DETACH PARTITION south",
+        "ALTER TABLE items ATTACH PARTITION south FOR VALUES IN ('south')",
+        "TRUNCATE south",
+        "DROP TABLE east",
+    ]:
+        shop.sql(change)
+        shop.run()
+        shop.assert_same()
+
+
+def test_a_partition_that_comes_and_goes_between_runs(shop):
+    shop.sql(f"CREATE TABLE items ({ITEMS}) PARTITION BY RANGE (id)")
+    shop.declare("items")
     shop.run()
-    shop.assert_same()
-    shop.sql("ALTER TABLE items DETACH PARTITION south")
-    shop.run("--resnapshot", "items")
-    shop.assert_same()
+    for gone in ["DROP TABLE part", "TRUNCATE part"]:
+        shop.sql("CREATE TABLE part PARTITION OF items DEFAULT; INSERT INTO items VALUES (1, 'a')")
+        shop.sql(gone)
+        shop.run()
+        shop.assert_same()
 
 
 def test_composite_and_text_keys(shop):

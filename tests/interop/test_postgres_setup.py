@@ -172,6 +172,9 @@ def test_a_database_that_went_back_is_reported(project):
         backup.rename(postgres.data)
         postgres.start()
         assert "gone back" in shop.failure()
+        # Its log now reaches past the copy's position again.
+        shop.sql("CREATE TABLE filler AS SELECT generate_series(1, 10000)")
+        assert "--resnapshot" in shop.failure()
         shop.run("--resnapshot", "shop")
         assert_follows(shop)
 
@@ -209,6 +212,14 @@ def test_a_publication_of_all_tables_and_a_slot_made_beforehand(shop):
     assert shop.slot("array_agg(slot_name::text)") == ["prepared"]
 
 
+def test_a_slot_name_that_postgres_refuses(shop):
+    shop.create()
+    shop.configure({"slot": "Bad-Name"})
+    message = shop.failure()
+    assert "Bad-Name" in message
+    assert "max_replication_slots" not in message
+
+
 def test_a_slot_that_is_older_than_its_publication(shop):
     shop.create()
     shop.sql("SELECT pg_create_logical_replication_slot('early', 'pgoutput')")
@@ -229,6 +240,8 @@ def test_names_that_the_database_lacks(shop):
     shop.create(columns=f"{ITEMS}, twice INT GENERATED ALWAYS AS (id * 2) STORED")
     shop.declare("items", source_table="public.item")
     assert "no table public.item" in shop.failure()
+    shop.sql("CREATE VIEW item AS SELECT * FROM items")
+    assert "view" in shop.failure()
     shop.declare("items", "id INT PRIMARY KEY, nmae TEXT")
     assert "no column `nmae`" in shop.failure()
     shop.declare("items", f"{ITEMS}, twice INT")
