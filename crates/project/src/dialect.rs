@@ -38,6 +38,7 @@ impl Dialect for SqlDialect {
 
     as_generic! {
         allow_extract_custom allow_extract_single_quotes support_map_literal_syntax
+        supports_aliased_function_args supports_exclude_constraint
         supports_array_join_syntax supports_array_typedef_with_brackets
         supports_asc_desc_in_column_definition supports_bitwise_shift_operators
         supports_comma_separated_set_assignments supports_comma_separated_trim

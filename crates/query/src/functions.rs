@@ -1,11 +1,12 @@
 //! Functions that replace DataFusion's where those ignore the time zone, let integers wrap or take
-//! memory without bound; and sketches.
+//! memory without bound; sketches; and JSON.
 
 mod arithmetic;
 mod bounded;
 mod buckets;
 mod coalesce;
 mod conversion;
+mod json;
 mod series;
 mod shifting;
 mod sketches;
@@ -39,7 +40,7 @@ pub(crate) fn register(registry: &mut SessionState, zone: Zone) -> Result<()> {
         registry.register_udtf(name, Arc::new(series::Series { stock, zone }));
     }
     sketches::register(registry)?;
-    datafusion_functions_json::register_all(registry)
+    json::register(registry)
 }
 
 /// The zone that a timestamp type is labelled with.

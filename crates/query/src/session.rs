@@ -28,7 +28,7 @@ pub use running::{Effort, Rows, Stop};
 
 use crate::provider::LAKE_URL;
 use crate::syntax::{self, literals, wildcards};
-use crate::types::{self, Types};
+use crate::types::Types;
 use crate::{Catalog, errors, functions, pushdown, rewrite};
 
 const CATALOG: &str = "penstock";
@@ -116,8 +116,7 @@ impl Session {
         if !is_query {
             return Ok(plan);
         }
-        let typed = state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {});
-        typed.and_then(types::json_as_text).map_err(explain)
+        state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}).map_err(explain)
     }
 
     /// The part of `catalog` that a statement needs, so that a big project plans no slower.

@@ -7,9 +7,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef, TimeUnit};
 use datafusion::common::Result;
 use datafusion::logical_expr::planner::TypePlanner;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast;
-use datafusion_functions_json::{JSON_UNION_DATA_TYPE, udfs};
 use penstock_project::ColumnType;
 use penstock_timeline::Zone;
 
@@ -26,22 +24,6 @@ impl TypePlanner for Types {
         };
         Ok(Some(Arc::new(Field::new("", kind.arrow(self.0), true))))
     }
-}
-
-/// `->` gives a value of no one type, which no output can hold. As a result column it is JSON text.
-pub(crate) fn json_as_text(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let is_json = |field: &FieldRef| *field.data_type() == *JSON_UNION_DATA_TYPE;
-    if !plan.schema().fields().iter().any(is_json) {
-        return Ok(plan);
-    }
-    let columns =
-        plan.schema().iter().map(|(qualifier, field)| match Expr::from((qualifier, field)) {
-            column if is_json(field) => {
-                udfs::json_union_to_text_udf().call(vec![column]).alias(field.name())
-            }
-            column => column,
-        });
-    LogicalPlanBuilder::from(plan.clone()).project(columns)?.build()
 }
 
 /// The Delta type that holds a query's type, if there is one.

@@ -35,7 +35,6 @@ pub(crate) fn keep_digits(syntax: &mut impl VisitMut) {
                     precision.into(),
                     scale.into(),
                 )),
-                array: false,
                 format: None,
             };
         }
