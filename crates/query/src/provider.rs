@@ -85,7 +85,7 @@ impl StoredTable {
     fn scan_files(
         &self,
         files: &[&DataFile],
-        projection: Option<&Vec<usize>>,
+        projection: Option<&[usize]>,
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         // Joins build their hash table on the side with fewer rows.
@@ -105,7 +105,7 @@ impl StoredTable {
         let config = FileScanConfigBuilder::new(ObjectStoreUrl::parse(LAKE_URL)?, source)
             .with_file_group(located.collect())
             .with_statistics(statistics)
-            .with_projection_indices(projection.cloned())?
+            .with_projection_indices(projection.map(Vec::from))?
             .with_limit(limit);
         Ok(DataSourceExec::from_data_source(config.build()))
     }
@@ -158,7 +158,7 @@ impl TableProvider for StoredTable {
     async fn scan(
         &self,
         session: &dyn Session,
-        projection: Option<&Vec<usize>>,
+        projection: Option<&[usize]>,
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {

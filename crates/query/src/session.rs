@@ -48,7 +48,7 @@ impl Session {
             .with_create_default_catalog_and_schema(false)
             .with_information_schema(true);
         let options = config.options_mut();
-        options.execution.time_zone = Some(lake.zone.to_string());
+        options.execution.time_zone = Some(lake.zone.to_string().parse()?);
         options.sql_parser.collect_spans = true;
         let environment =
             RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes)));

@@ -37,8 +37,8 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
     let columns = ArrowSchemaConverter::new().convert(&spec.schema)?;
     let mut file =
         SerializedFileWriter::new(Vec::new(), columns.root_schema_ptr(), Arc::new(properties))?;
-    let mut leaves =
-        ArrowRowGroupWriterFactory::new(&file, spec.schema.clone()).create_column_writers(0)?;
+    let mut leaves = ArrowRowGroupWriterFactory::try_new(&file, spec.schema.clone())?
+        .create_column_writers(0)?;
     let mut compressor = Compressor::new()?;
     let mut row_group = file.next_row_group()?;
     let mut first_leaf = 0;

@@ -89,7 +89,7 @@ impl ObjectStore for DurableFolder {
         };
         let path = self.files.path_to_filesystem(location)?;
         match tokio::task::spawn_blocking(move || write_file(&path, &payload, overwrites)).await? {
-            Ok(()) => Ok(PutResult { e_tag: None, version: None }),
+            Ok(()) => Ok(PutResult { e_tag: None, version: None, extensions: Default::default() }),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 Err(Error::AlreadyExists { path: location.to_string(), source: error.into() })
             }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Metadata, Schema, SchemaRef};
 use arrow::ipc::reader::StreamReader;
 use datafusion::common::DataFusionError;
 use penstock_decode::{Chunker, Decoded, Decoder, Layout, Piece, Target};
@@ -84,9 +84,7 @@ impl Step {
         let takes = selected.fields().iter().map(|field| {
             let mark =
                 is_json(field.name()) && field.data_type().is_string() && !script.speaks_arrow;
-            Field::clone(field).with_metadata(
-                mark.then(|| (JSON_MARK.0.into(), JSON_MARK.1.into())).into_iter().collect(),
-            )
+            Field::clone(field).with_metadata(Metadata::from_iter(mark.then_some(JSON_MARK)))
         });
         let takes = Arc::new(Schema::new(takes.collect::<Vec<_>>()));
         let target = Target { members, time: None, options: InputOptions::default(), zone };

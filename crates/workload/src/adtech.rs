@@ -2,7 +2,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use rand::seq::SliceRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 use crate::draw::{Draw, address, iso};
 use crate::{Queries, create};

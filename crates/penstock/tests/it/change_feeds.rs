@@ -135,9 +135,9 @@ fn check_seed(seed: u64) {
             time += random.random_range(0..2) * HOUR / 2;
             database.change(random, time);
         }
-        let mut text: String = database.log[..start].choose_multiple(random, 3).cloned().collect();
+        let mut text: String = database.log[..start].sample(random, 3).cloned().collect();
         text += &database.log[start..].concat();
-        text.extend(database.log.choose_multiple(random, 3).cloned());
+        text.extend(database.log.sample(random, 3).cloned());
         project.write("feed.jsonl", &text);
         let load =
             || engine.load("orders", vec![LoadSource::File(project.path("feed.jsonl"))], None, &());

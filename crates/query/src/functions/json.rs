@@ -164,6 +164,10 @@ impl ScalarUDFImpl for Reader {
         let path = call.args[1..].iter().map(Steps::new).collect::<Result<Vec<_>>>()?;
         let found = documents.as_string_view().iter().enumerate();
         let values = self.reading.read(found.map(|(row, json)| path::find(json?, &path, row)));
-        Ok(if is_constant { ScalarValue::try_from_array(&values, 0)?.into() } else { values.into() })
+        Ok(if is_constant {
+            ScalarValue::try_from_array(&values, 0)?.into()
+        } else {
+            values.into()
+        })
     }
 }

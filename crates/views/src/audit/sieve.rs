@@ -30,7 +30,8 @@ impl Offence {
             .iter()
             .filter(|field| Expr::from(*field).try_as_col().is_some_and(|it| read.contains(it)));
         let fields = fields.map(|(qualifier, field)| (qualifier.cloned(), field.clone())).collect();
-        let schema = DFSchema::new_with_metadata(fields, Default::default()).ok()?;
+        let schema =
+            DFSchema::new_with_metadata(fields, arrow::datatypes::Metadata::default()).ok()?;
         let condition = session.physical_expression(filter.predicate.clone(), &schema).ok()?;
         Some(Offence(condition, schema.inner().clone()))
     }
