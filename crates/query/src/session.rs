@@ -10,15 +10,16 @@ use datafusion::catalog::{
     MemorySchemaProvider,
 };
 use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, Volatility};
+use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, Volatility};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use datafusion::physical_plan::PhysicalExpr;
+use datafusion::physical_plan::{PhysicalExpr, collect};
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::{self, Spanned, Statement};
 use penstock_project::{Diagnostic, Name, Site, normalize, relations_read};
@@ -58,6 +59,8 @@ impl Session {
         let mut state = SessionStateBuilder::new()
             .with_config(config)
             .with_runtime_env(environment)
+            // First, so that it goes before DataFusion's own.
+            .with_expr_planners(vec![Arc::new(Types(lake.zone))])
             .with_default_features()
             .with_type_planner(Arc::new(Types(lake.zone)))
             .with_analyzer_rules(rewrite::analyzer_rules(lake.zone))
@@ -113,7 +116,9 @@ impl Session {
             .with_allow_dml(false)
             .with_allow_statements(false);
         allowed.verify_plan(&plan).map_err(|_| read_only())?;
-        if !is_query {
+        if matches!(plan, LogicalPlan::Show(_)) {
+            return self.lake.runtime.block_on(shown(state, plan)).map_err(explain);
+        } else if !is_query {
             return Ok(plan);
         }
         state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}).map_err(explain)
@@ -234,4 +239,12 @@ fn only_describes(statement: &Statement) -> bool {
         | Statement::ShowFunctions { .. } => true,
         _ => false,
     }
+}
+
+/// SHOW and DESCRIBE read the catalog when they run, and only this `state` has it.
+async fn shown(state: SessionState, plan: LogicalPlan) -> Result<LogicalPlan> {
+    let physical = state.create_physical_plan(&plan).await?;
+    let rows =
+        MemTable::try_new(physical.schema(), vec![collect(physical, state.task_ctx()).await?])?;
+    LogicalPlanBuilder::scan("shown", provider_as_source(Arc::new(rows)), None)?.build()
 }

@@ -6,7 +6,8 @@ use arrow::array::RecordBatch;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef, TimeUnit};
 use datafusion::common::Result;
-use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, TypePlanner};
+use datafusion::logical_expr::{Expr, cast};
 use datafusion::sql::sqlparser::ast;
 use penstock_project::ColumnType;
 use penstock_timeline::Zone;
@@ -23,6 +24,19 @@ impl TypePlanner for Types {
             _ => return Ok(None),
         };
         Ok(Some(Arc::new(Field::new("", kind.arrow(self.0), true))))
+    }
+}
+
+impl ExprPlanner for Types {
+    /// The same instant, on that zone's clock. DataFusion would give a time with no zone.
+    fn plan_at_time_zone(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        if let [Expr::Literal(zone, _), time] = &arguments[..]
+            && let Some(Some(zone)) = zone.try_as_str()
+        {
+            let kind = DataType::Timestamp(TimeUnit::Microsecond, Some(zone.into()));
+            return Ok(PlannerResult::Planned(cast(time.clone(), kind)));
+        }
+        Ok(PlannerResult::Original(arguments))
     }
 }
 
