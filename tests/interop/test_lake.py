@@ -9,6 +9,7 @@ from project import json_lines
 from readers import READERS, Filter, assert_same_rows
 
 HIDDEN = {"_ingested_at", "_source", "_extra", "_raw", "_load", "_raw_bytes", "_header"}
+HIDDEN |= {"_sequence", "_changed_at"}
 NOTES = """
 CREATE TABLE ops.notes (ts TIMESTAMP NOT NULL, n BIGINT) WITH (time = 'ts', keep_raw = true);
 CREATE MATERIALIZED VIEW ops.daily AS

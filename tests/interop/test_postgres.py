@@ -166,6 +166,7 @@ def catch_up(request, shop, serve):
         servers[:] = servers or [serve(shop.project)]
         shop.await_same(name, query)
 
+    catch_up.servers = servers
     return catch_up
 
 
@@ -342,7 +343,8 @@ def test_a_dropped_column_becomes_null(shop, catch_up):
     catch_up()
     shop.sql("ALTER TABLE items DROP name; INSERT INTO items VALUES (4, 4)")
     catch_up(query="SELECT id, NULL, size FROM items")
-    assert "has no column `name`" in shop.run() + shop.project.penstock("status").decode()
+    said = shop.run()
+    eventually(lambda: "no column `name`" in said + "".join(it.log() for it in catch_up.servers))
 
 
 @pytest.mark.parametrize(

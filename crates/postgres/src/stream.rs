@@ -198,6 +198,12 @@ impl Stream<'_> {
         }
         let copies = setup::copies(&mut self.control, self.subscription)?;
         self.next_shapes = Instant::now() + SHAPES_EVERY;
+        // One that came and went between two looks has left only its rows in the log.
+        for (at, oid) in std::mem::take(&mut self.transactions.partitions) {
+            if !copies[at].partition_files().contains_key(&oid) {
+                return self.copy_again(at, "a partition has gone").map(|()| true);
+            }
+        }
         let look = |copy: &Copy| (copy.shape.clone(), copy.partition_files());
         Ok(!copies.iter().map(look).eq(self.copies.iter().map(look)))
     }

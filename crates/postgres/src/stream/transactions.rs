@@ -20,6 +20,10 @@ pub(super) struct Transactions {
     /// The position and time of the commit that is to come.
     open: Option<(u64, Instant)>,
     pub has_new_columns: bool,
+    /// The relation that the last message described. A partition comes right after its root.
+    described: Option<u32>,
+    /// Tables, and the partitions that their changes came from.
+    pub partitions: Vec<(usize, u32)>,
     /// A table that has had a change which it cannot read.
     pub unreadable: Option<usize>,
 }
@@ -51,7 +55,15 @@ impl Transactions {
         };
         let tables: Vec<TableLines> = states.zip(copies).map(table).collect();
         let next = tables.iter().map(|it| it.state.next).min().unwrap_or(0);
-        Transactions { tables, next, open: None, has_new_columns: false, unreadable: None }
+        Transactions {
+            tables,
+            next,
+            open: None,
+            has_new_columns: false,
+            described: None,
+            partitions: Vec::new(),
+            unreadable: None,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -85,6 +97,7 @@ impl Transactions {
         subscription: &Subscription,
         copies: &[Copy],
     ) -> Result<()> {
+        let root = self.described.take();
         match message {
             Message::Begin { final_lsn, timestamp, .. } => {
                 self.open = Some((final_lsn, timestamp + POSTGRES_EPOCH))
@@ -93,6 +106,13 @@ impl Transactions {
                 (self.open, self.next) = (None, self.next.max(end_lsn))
             }
             Message::Relation { relation_id, columns, .. } => {
+                self.described = Some(relation_id);
+                let is_new =
+                    |it: &TableLines| self.open.is_some_and(|open| open.0 >= it.state.next);
+                let roots = self.tables.iter().enumerate().filter(|(at, it)| {
+                    Some(it.oid) == root && copies[*at].source.is_partitioned && is_new(it)
+                });
+                self.partitions.extend(roots.map(|(at, _)| (at, relation_id)));
                 let tables = self.tables.iter_mut().zip(copies.iter().zip(&subscription.tables));
                 for (table, (copy, wanted)) in tables.filter(|(it, _)| it.oid == relation_id) {
                     let field = |(column, at): &(crate::SourceColumn, usize)| {
