@@ -20,8 +20,9 @@ use arrow::datatypes::{
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::basic::{Compression, Type, ZstdLevel};
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::ColumnDescPtr;
 
 use crate::{Result, TableSpec, delta};
 pub(crate) use pages::PAGE_ROWS;
@@ -32,9 +33,17 @@ pub(crate) fn file(spec: &TableSpec, batches: &[RecordBatch]) -> Result<(Vec<u8>
     let properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::try_new(pages::ZSTD_LEVEL)?))
         .set_statistics_enabled(EnabledStatistics::Chunk)
-        .set_offset_index_disabled(true)
-        .build();
+        .set_offset_index_disabled(true);
     let columns = ArrowSchemaConverter::new().convert(&spec.schema)?;
+    // The library's bounds leave NaN out, and a filter such as `x > 5` would then skip its rows.
+    let floats = columns
+        .columns()
+        .iter()
+        .filter(|it| matches!(it.physical_type(), Type::FLOAT | Type::DOUBLE));
+    let unbounded = |all: WriterPropertiesBuilder, it: &ColumnDescPtr| {
+        all.set_column_statistics_enabled(it.path().clone(), EnabledStatistics::None)
+    };
+    let properties = floats.fold(properties, unbounded).build();
     let mut file =
         SerializedFileWriter::new(Vec::new(), columns.root_schema_ptr(), Arc::new(properties))?;
     let mut leaves = ArrowRowGroupWriterFactory::try_new(&file, spec.schema.clone())?
