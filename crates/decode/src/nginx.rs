@@ -81,7 +81,7 @@ impl Field {
     #[inline(always)]
     fn end(&self, chunk: &[u8], mut at: usize, line_end: usize) -> Option<(usize, bool)> {
         let Some((&first, rest)) = self.followed_by.split_first() else {
-            return Some((line_end, search::any_of(chunk, at, [b'\\', b'\n']) < line_end));
+            return Some((line_end, search::any_of(chunk, at, *b"\\\n") < line_end));
         };
         let mut escaped = false;
         loop {

@@ -186,7 +186,7 @@ impl SyslogReader {
 
 /// Takes the text up to the next space, and that space.
 fn word<'a>(text: &mut &'a [u8]) -> &'a [u8] {
-    let (word, rest) = text.split_at(crate::search::any_of(text, 0, [b' ']));
+    let (word, rest) = text.split_at(crate::search::any_of(text, 0, *b" "));
     *text = rest.get(1..).unwrap_or_default();
     word
 }

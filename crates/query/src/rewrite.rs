@@ -140,8 +140,11 @@ fn compare_exactly(comparison: &Expr, schema: &DFSchema) -> Option<Expr> {
             let (precision, scale) = literals::decimal_size(&number.to_string())?;
             Some(cast(lit(number.to_string()), DataType::Decimal128(precision, scale as i8)))
         }
-        _ => Some(cast(operand.clone(), instant?.clone()))
-            .filter(|_| operand.get_type(schema).is_ok_and(|it| it.is_string())),
+        _ => operand
+            .get_type(schema)
+            .ok()?
+            .is_string()
+            .then_some(cast(operand.clone(), instant?.clone())),
     };
     (instant.is_some() || has_decimal).then_some(())?;
     let changed = comparison

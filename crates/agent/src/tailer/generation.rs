@@ -180,7 +180,7 @@ impl Generation {
             // Once more, to close it when this has been acknowledged.
             self.due_at = self.due_at.or((is_over && whole > 0).then_some(0));
         }
-        self.content = Some(content).filter(|_| !self.is_done);
+        self.content = (!self.is_done).then_some(content);
         if whole == 0 {
             (self.owed, self.error) = (None, None);
             if self.is_done && self.is_unlisted {

@@ -116,7 +116,7 @@ impl Dialect {
     fn quoted(self, bytes: &[u8], open: usize) -> Quoted {
         let (mut close, mut has_doubled_quotes) = (open, false);
         loop {
-            close = search::any_of(bytes, close + 1, [b'"']);
+            close = search::any_of(bytes, close + 1, *b"\"");
             if close - open > MAX_QUOTED_BYTES {
                 return Quoted::Broken;
             }

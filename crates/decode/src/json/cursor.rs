@@ -90,7 +90,7 @@ impl<'a> Cursor<'a> {
     #[cold]
     pub fn expected(self, what: &str) -> Fault {
         let rest = &self.bytes[self.at..];
-        let line = &rest[..search::any_of(rest, 0, [b'\n', b'\r'])];
+        let line = &rest[..search::any_of(rest, 0, *b"\n\r")];
         match line.first() {
             None => Fault::record(format!("invalid JSON: cut off, expected {what}")),
             Some(_) => {

@@ -16,7 +16,7 @@ pub enum Framing {
 impl Framing {
     pub(crate) fn detect(head: &[u8]) -> Self {
         let head = head.trim_ascii_start();
-        let line_end = search::any_of(head, 0, [b'\n']);
+        let line_end = search::any_of(head, 0, *b"\n");
         let mut cursor = Cursor::new(head, Framing::Documents);
         let is_documents = match head {
             [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
@@ -54,7 +54,7 @@ impl Framing {
             cursor.skip_space();
             if cursor.peek() != b'\n' {
                 outcome = outcome.and_then(|()| cursor.expect_end());
-                cursor.at = search::any_of(cursor.bytes, cursor.at, [b'\n']);
+                cursor.at = search::any_of(cursor.bytes, cursor.at, *b"\n");
             }
         } else if outcome.is_err() {
             cursor.at = document_end(cursor.bytes, start).unwrap_or(cursor.bytes.len());
@@ -86,15 +86,15 @@ impl Framing {
 /// The end of the record at `start`, found by its brackets alone, as it may be malformed.
 fn document_end(bytes: &[u8], start: usize) -> Option<usize> {
     if bytes[start] != b'{' {
-        let end = search::any_of(bytes, start + 1, [b'\n', b'{']);
+        let end = search::any_of(bytes, start + 1, *b"\n{");
         return (end < bytes.len()).then_some(end);
     }
     let (mut depth, mut at) = (0usize, start);
     loop {
-        at = search::any_of(bytes, at, [b'"', b'{', b'}']);
+        at = search::any_of(bytes, at, *b"\"{}");
         match bytes.get(at)? {
             b'"' => loop {
-                at = search::any_of(bytes, at + 1, [b'"', b'\\', b'\n']);
+                at = search::any_of(bytes, at + 1, *b"\"\\\n");
                 match bytes.get(at)? {
                     b'\\' => at += 1,
                     _ => break,

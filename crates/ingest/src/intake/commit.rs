@@ -15,6 +15,7 @@ use super::{Refusal, Shared};
 
 pub(super) type Reply = oneshot::Sender<Result<Receipt, Refusal>>;
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each request an allocation")]
 pub(super) enum Waiting {
     Decoded(Submission),
     Single(Single),

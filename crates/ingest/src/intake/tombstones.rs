@@ -28,7 +28,7 @@ pub(super) fn rewritten(table: &Table, message: &Message) -> Option<Vec<u8>> {
 /// Each as `"name":value`. A key that no column can be told for is kept for its reject to show.
 fn key_fields(table: &Table, key: &[u8]) -> Vec<String> {
     let field = |name: &str, value: &str| format!("{}:{}", json!(name), value.replace('\n', " "));
-    let only = Some(&table.columns[table.key[0]]).filter(|_| table.key.len() == 1);
+    let only = (table.key.len() == 1).then(|| &table.columns[table.key[0]]);
     if only.is_some_and(|it| it.metadata.is_some()) {
         return Vec::new();
     }

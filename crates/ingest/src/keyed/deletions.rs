@@ -21,17 +21,20 @@ use crate::widen;
 /// Files are merged up to this size.
 const MOST_ROWS: usize = 1 << 20;
 
+/// Its keys, and the rank of each delete.
+type DeletedFile = Arc<(RecordBatch, Ranks)>;
+
 pub(super) struct Deleted<'a> {
     merge: &'a Merge<'a>,
     pub known: Deletions,
-    read: Vec<Mutex<Option<Arc<(RecordBatch, Ranks)>>>>,
+    read: Vec<Mutex<Option<DeletedFile>>>,
 }
 
 /// Looks up the keys of one batch of changes.
 pub(super) struct Lookup<'a> {
     deleted: &'a Deleted<'a>,
     key: &'a [ArrayRef],
-    files: Vec<Option<(Keys, Arc<(RecordBatch, Ranks)>)>>,
+    files: Vec<Option<(Keys, DeletedFile)>>,
 }
 
 impl<'a> Deleted<'a> {
@@ -51,7 +54,7 @@ impl<'a> Deleted<'a> {
     }
 
     /// Columns go by position, as they may have been renamed or widened since.
-    fn file(&self, at: usize) -> Result<Arc<(RecordBatch, Ranks)>> {
+    fn file(&self, at: usize) -> Result<DeletedFile> {
         let mut slot = lock(&self.read[at]);
         if let Some(file) = &*slot {
             return Ok(file.clone());

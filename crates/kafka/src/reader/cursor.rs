@@ -93,7 +93,7 @@ impl Cursor {
     }
 
     pub fn meet_end(&mut self) {
-        self.surveys_at_end = Some(0).filter(|_| !self.must_seek);
+        self.surveys_at_end = (!self.must_seek).then_some(0);
     }
 
     pub fn take(&mut self) -> Option<Messages> {

@@ -153,7 +153,7 @@ impl World {
                 ("truncate", None)
             }
             Some(Pending::Reopen) => {
-                ("reopen", Some(first).filter(|_| self.random.random()).map(Pending::Compress))
+                ("reopen", self.random.random::<bool>().then_some(Pending::Compress(first)))
             }
             Some(Pending::Compress(name)) => {
                 let (packed, target) = (gzip(&self.read(&name)), format!("{name}.gz"));
