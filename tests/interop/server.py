@@ -87,6 +87,21 @@ class Server:
             raise ConnectionRefusedError("the server is not running")
         return url.hostname, url.port
 
+    @property
+    def postgres(self):
+        return self._listener("postgres")
+
+    @property
+    def flight(self):
+        return self._listener("flight")
+
+    def _listener(self, name):
+        """Its "host:port", which is logged before the server announces its URL."""
+        if not self.url:
+            raise ConnectionRefusedError("the server is not running")
+        records = self.log_records()
+        return next(r["address"] for r in records if r["message"] == f"{name} listening")
+
     def connect(self):
         if self.tls:
             return http.client.HTTPSConnection(*self.address, timeout=DEADLINE, context=self.tls)

@@ -34,6 +34,8 @@ impl Engine {
         let folder = tempfile::tempdir()?;
         let mut settings = self.project.settings.clone();
         settings.lake = "lake".into();
+        settings.roles.clear();
+        settings.sinks.clear();
         let project = Project {
             root: folder.path().into(),
             settings,

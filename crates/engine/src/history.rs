@@ -1,95 +1,35 @@
 //! The tables in the schema `system`, and the logs and metrics that tell the same story. Rows wait
 //! in memory for a few seconds, so a crash can lose the last of them.
 
+mod tables;
+
 use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Schema, SchemaRef};
 use arrow::json::ReaderBuilder;
 use penstock_ingest::{LoadReport, ReplayReport};
-use penstock_project::ColumnType::{self, BigInt, Double, Text, Timestamp};
-use penstock_project::{Name, Settings};
+use penstock_project::Name;
 use penstock_store::threads::lock;
 use penstock_store::{TableSpec, TableWriter, Written};
-use penstock_timeline::{Clock, Instant, MINUTE, Period, Range, Zone, is_finite};
+use penstock_timeline::{Clock, Instant, MINUTE, Range, is_finite};
 use penstock_views::RefreshReport;
 use serde_json::{Value, json};
+
+pub(crate) use tables::{
+    QUERIES, READS, SCHEMA, STALE_READS, names, retentions, schema, specs, stale_reads,
+};
 
 use crate::state::Place;
 use crate::writer::Custody;
 use crate::{Chore, Engine};
+use tables::{DELIVERIES, RESTATEMENTS, RUNS, TABLES};
 
-pub(crate) const SCHEMA: &str = "system";
 /// How long after its time a row is still waited for.
 pub(crate) const WAIT: i64 = MINUTE;
 /// While the lake cannot be written, further rows are dropped.
 const MAX_WAITING: usize = 100_000;
 const MAX_TEXT_BYTES: usize = 4096;
-
-const RUNS: usize = 0;
-const RESTATEMENTS: usize = 1;
-const QUERIES: usize = 2;
-
-/// Each table's time is its first column.
-const TABLES: [(&str, &[(&str, ColumnType)]); 3] = [
-    (
-        "runs",
-        &[
-            ("started_at", Timestamp),
-            ("relation", Text),
-            ("kind", Text),
-            ("duration_ms", Double),
-            ("rows", BigInt),
-            ("range_from", Timestamp),
-            ("range_to", Timestamp),
-            ("outcome", Text),
-            ("error", Text),
-        ],
-    ),
-    (
-        "restatements",
-        &[
-            ("restated_at", Timestamp),
-            ("relation", Text),
-            ("range_from", Timestamp),
-            ("range_to", Timestamp),
-            ("cause", Text),
-        ],
-    ),
-    (
-        "queries",
-        &[
-            ("started_at", Timestamp),
-            ("interface", Text),
-            ("sql", Text),
-            ("duration_ms", Double),
-            ("rows", BigInt),
-            ("outcome", Text),
-            ("error", Text),
-        ],
-    ),
-];
-
-pub(crate) fn names() -> impl Iterator<Item = Name> {
-    TABLES.into_iter().map(|(name, _)| Name::new(Some(SCHEMA), name))
-}
-
-pub(crate) fn retentions(settings: &Settings) -> [Period; 3] {
-    [settings.runs_retention, settings.restatements_retention, settings.queries_retention]
-}
-
-pub(crate) fn specs(zone: Zone) -> impl Iterator<Item = (Name, TableSpec)> {
-    let spec = move |(_, columns): (_, &[(&str, ColumnType)])| {
-        TableSpec::new(schema(columns, zone), Some(columns[0].0))
-    };
-    names().zip(TABLES.map(spec))
-}
-
-pub(crate) fn schema(columns: &[(&str, ColumnType)], zone: Zone) -> SchemaRef {
-    let fields = columns.iter().map(|(name, kind)| Field::new(*name, kind.arrow(zone), true));
-    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
-}
 
 pub(crate) fn batch_of(rows: &[Value], spec: &TableSpec) -> Result<Option<RecordBatch>> {
     let mut decoder = ReaderBuilder::new(spec.schema.clone())
@@ -101,10 +41,10 @@ pub(crate) fn batch_of(rows: &[Value], spec: &TableSpec) -> Result<Option<Record
 
 /// The rows that are not written yet.
 #[derive(Default)]
-pub(crate) struct History([Mutex<Vec<Value>>; 3]);
+pub(crate) struct History([Mutex<Vec<Value>>; TABLES.len()]);
 
 impl History {
-    fn add(&self, table: usize, row: Value) {
+    pub fn add(&self, table: usize, row: Value) {
         let mut rows = lock(&self.0[table]);
         if rows.len() < MAX_WAITING {
             rows.push(row);
@@ -115,7 +55,7 @@ impl History {
 #[derive(Clone)]
 pub(crate) struct Stopwatch {
     clock: Arc<dyn Clock>,
-    started_at: Instant,
+    pub started_at: Instant,
     elapsed_then: i64,
 }
 
@@ -125,33 +65,16 @@ impl Stopwatch {
     }
 }
 
-fn shortened(text: &str) -> &str {
+pub(crate) fn shortened(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
 }
 
 /// `None` at an end that has no bound.
-fn ends(range: Option<Range>) -> [Option<Instant>; 2] {
+pub(crate) fn ends(range: Option<Range>) -> [Option<Instant>; 2] {
     [range.map(|it| it.start), range.map(|it| it.end)].map(|end| end.filter(|it| is_finite(*it)))
 }
 
 impl Custody {
-    pub(crate) fn note_query(
-        &self,
-        started: &Stopwatch,
-        interface: &str,
-        sql: &str,
-        rows: u64,
-        outcome: &'static str,
-        error: Option<&str>,
-    ) {
-        let duration_ms = started.milliseconds();
-        self.metrics.count_query(outcome, duration_ms / 1000.0);
-        self.history.add(QUERIES, json!({
-            "started_at": started.started_at, "interface": interface, "sql": shortened(sql),
-            "duration_ms": duration_ms, "rows": rows, "outcome": outcome, "error": error.map(shortened),
-        }));
-    }
-
     fn note_run(
         &self,
         relation: &Name,
@@ -266,6 +189,25 @@ impl Engine {
         }
     }
 
+    /// `what` is a range and its revision, unless the destination could not be opened.
+    pub(crate) fn note_delivery(
+        &self,
+        sink: &str,
+        started: &Stopwatch,
+        what: Option<(Range, i64)>,
+        rows: Result<u64, &Error>,
+    ) {
+        let Some(custody) = self.custody() else { return };
+        let ((range, revision), error) = (what.unzip(), rows.err().map(|it| format!("{it:#}")));
+        let [from, to] = ends(range);
+        custody.history.add(DELIVERIES, json!({
+            "started_at": started.started_at, "sink": sink, "relation": self.settings().sinks[sink].view().to_string(),
+            "range_from": from, "range_to": to, "revision": revision, "rows": rows.ok(),
+            "duration_ms": started.milliseconds(), "outcome": if error.is_some() { "failed" } else { "ok" },
+            "error": error.as_deref().map(shortened),
+        }));
+    }
+
     /// Not of the history itself, whose upkeep would then never end.
     pub(crate) fn note_chore(&self, table: &Name, started: Stopwatch, chore: &Chore) {
         let Some(custody) = self.custody().filter(|_| table.schema != SCHEMA) else { return };
@@ -283,16 +225,27 @@ impl Engine {
 
     /// Rows whose commit fails are lost: it may have landed, so trying again could double them.
     pub(crate) fn write_history(&self) -> Result<()> {
-        let Some(custody) = self.custody() else { return Ok(()) };
-        for (at, waiting) in
-            custody.history.0.iter().enumerate().filter(|(_, it)| !lock(it).is_empty())
+        let Some(writer) = &self.writer else { return Ok(()) };
+        for ((at, waiting), (_, spec)) in
+            writer.custody.history.0.iter().enumerate().zip(specs(self.zone()))
         {
-            self.change(Place::Derived(self.views.len() + at), |table| {
-                let rows = std::mem::take(&mut *lock(waiting));
-                let Some(batch) = batch_of(&rows, &table.spec)? else { return Ok(()) };
-                let (mut commit, writer) =
-                    (table.begin("WRITE"), TableWriter::new(table, &table.spec));
-                writer.push(0, batch)?;
+            let place = Place::Derived(self.views.len() + at);
+            // An earlier release stored fewer columns.
+            let lacks_columns =
+                |it: &TableSpec| it.schema.fields().len() < spec.schema.fields().len();
+            if lock(waiting).is_empty() && !lacks_columns(&writer.latest(place).spec) {
+                continue;
+            }
+            self.change(place, |table| {
+                let batch = batch_of(&std::mem::take(&mut *lock(waiting)), &spec)?;
+                let mut commit = table.begin("WRITE");
+                if lacks_columns(&table.spec) {
+                    commit.spec = spec.clone();
+                } else if batch.is_none() {
+                    return Ok(());
+                }
+                let writer = TableWriter::new(table, &spec);
+                batch.map(|it| writer.push(0, it)).transpose()?;
                 Written { files: commit.add, touched: commit.changed } = writer.finish(1)?;
                 *table = table.commit(commit)?;
                 Ok(())

@@ -1,10 +1,14 @@
 //! An open project, and the one API through which anything reads or changes it.
 
+mod access;
 mod backfill;
+mod caller;
 mod cases;
 mod databases;
+mod deliveries;
 mod evolve;
 mod expiry;
+mod fault;
 mod graph;
 mod history;
 mod housekeeping;
@@ -19,8 +23,10 @@ mod plan;
 mod redefine;
 mod registry;
 mod report;
+mod reporting;
 mod rollback;
 mod run;
+mod runtime;
 mod service;
 mod sql;
 mod state;
@@ -30,48 +36,58 @@ mod times;
 mod topics;
 mod troubles;
 mod undefined;
+mod workloads;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use penstock_ingest::{Folder, specs};
-use penstock_project::{Definitions, Name, Project, STATE_FOLDER, Settings};
+use penstock_project::{Definitions, Name, Project, Role, STATE_FOLDER, Settings};
 use penstock_query::{Catalog, Rules, Session};
 use penstock_store::{DurableFolder, Lake, Snapshot};
 use penstock_timeline::{Clock, SystemClock, Zone};
-use penstock_views::{Materialized, Partials};
+use penstock_views::Materialized;
 use penstock_wal::{Disk, LocalDisk};
 
+pub use access::{Credential, Rights, TokenSummary, Verifier};
 pub use backfill::{BackfillPlan, BackfillStep};
+pub use caller::Caller;
 pub use cases::Difference;
+pub use deliveries::SinkRun;
 pub use expiry::Expiry;
+pub use fault::Fault;
 pub use housekeeping::Chore;
 pub use init::{Copied, Started, init, init_from};
 pub use intake::Outcomes;
 pub use metrics::Metrics;
 pub use penstock_decode::parse_time;
 pub use penstock_ingest::{LoadReport, Progress, Refusal, RejectNote, ReplayReport, is_quick};
-pub use penstock_query::{Parameters, Stop};
+pub use penstock_query::{Parameter, Parameters, Stop, parameter_names};
 pub use penstock_store::type_name;
 pub use penstock_wire::{Identity, Parcel, Receipt, Request};
 pub use plan::{EventCost, Plan, Reach, TablePlan, ViewAction, ViewPlan};
 pub use registry::{SchemaError, SchemaVersion};
 pub use report::{RunReport, TableRun, ViewRun};
+pub use reporting::Report;
 pub use rollback::RolledBack;
 pub use run::LoadSource;
 pub use service::Service;
-pub use sql::{Answer, Caller, Caveat, Statement};
+pub use sql::{Answer, Caveat, Description, Statement};
 pub use status::{
     AuditStatus, BackfillStatus, Drift, Kind, LateStatus, Open, Outstanding, RelationStatus,
     SenderState, SenderStatus, Status,
 };
 pub use times::{Span, Time};
 
+use access::Token;
 use local::LocalState;
+use runtime::Runtime;
+use sql::Serving;
 use timekeeper::Timekeeper;
 use writer::{Custody, Writer};
 
@@ -118,18 +134,14 @@ pub struct Engine {
     /// For the engine's own work, and in a command for its queries too.
     session: Session,
     serving: Option<Serving>,
+    roles: BTreeMap<String, Arc<Role>>,
+    tokens: Mutex<Vec<Arc<Token>>>,
     /// In dependency order.
     views: Vec<Materialized>,
     writer: Option<Writer>,
     /// Ends the loads, refreshes and housekeeping under way. A flush goes on.
     winding_down: Stop,
     /// Last, as the fields above may use it while they are dropped.
-    _runtime: Runtime,
-}
-
-struct Serving {
-    session: Session,
-    partials: Partials,
     _runtime: Runtime,
 }
 
@@ -183,7 +195,9 @@ impl Engine {
             false => Arc::new(InMemory::new()),
         };
         // Each thread that reads or writes a file keeps memory of its own in the allocator.
-        let runtime = Runtime::new(host.threads, custody.as_ref().map(|_| host.threads + 2))?;
+        let runtime = Runtime::new(host.threads, |it| {
+            custody.is_some().then(|| it.max_blocking_threads(host.threads + 2));
+        })?;
         let lake = Lake {
             storage: (host.storage)(storage),
             runtime: runtime.handle(),
@@ -194,17 +208,19 @@ impl Engine {
         let memory =
             if custody.is_some() { settings.refresh_memory } else { settings.query_memory };
         let session = Session::new(&lake, memory, host.threads)?;
-        let serving = (access == Access::Serve).then(|| {
-            let runtime = Runtime::new(host.threads, None)?;
-            let lake = Lake { runtime: runtime.handle(), ..lake.clone() };
-            let session = Session::new(&lake, settings.query_memory, host.threads)?;
-            anyhow::Ok(Serving { session, partials: Partials::default(), _runtime: runtime })
-        });
+        let serving =
+            (access == Access::Serve).then(|| Serving::new(settings, &lake, host.threads));
         let local = LocalState::of(&project, host.disk.clone());
         let rules = project.definitions.tables.iter().map(|table| Rules::new(&session, table));
         let rules = rules.collect::<Result<Vec<_>, _>>()?;
         let mut engine = Engine {
-            views: compile(&session, &project.definitions)?,
+            views: compile(&session, &project)?,
+            roles: settings
+                .roles
+                .iter()
+                .map(|(name, it)| (name.clone(), it.clone().into()))
+                .collect(),
+            tokens: Mutex::default(),
             timekeeper: match previous {
                 Some(previous) => previous.timekeeper.clone(),
                 None => Arc::new(Timekeeper::new(host.clock.clone(), &local, custody.is_some())),
@@ -222,6 +238,7 @@ impl Engine {
         engine.topics().try_for_each(|(_, topic)| engine.start_of(topic).map(drop))?;
         engine.writer = custody.map(|custody| Writer::open(&engine, custody, rules)).transpose()?;
         if access == Access::Serve {
+            engine.read_tokens()?;
             engine.apply_definitions()?;
             let (tables, now) = (&engine.project.definitions.tables, engine.timekeeper.read().now);
             for (table, slot) in tables.iter().zip(&engine.writer()?.tables) {
@@ -254,7 +271,10 @@ impl Engine {
     }
 }
 
-fn compile(session: &Session, definitions: &Definitions) -> Result<Vec<Materialized>> {
+fn compile(
+    session: &Session,
+    Project { definitions, settings, .. }: &Project,
+) -> Result<Vec<Materialized>> {
     let (mut catalog, lake) = (Catalog::default(), &session.lake);
     let tables = definitions.tables.iter().flat_map(|table| specs(table, lake.zone));
     for (name, spec) in tables.chain(history::specs(lake.zone)) {
@@ -262,32 +282,7 @@ fn compile(session: &Session, definitions: &Definitions) -> Result<Vec<Materiali
         catalog.add_table(name, Arc::new(empty).into());
     }
     catalog.add_table(Name::schema_versions(), registry::empty(lake));
-    Ok(penstock_views::compile(session, &definitions.views, &mut catalog)?)
-}
-
-/// A Tokio runtime that any thread may drop, even one of another runtime.
-struct Runtime(Option<tokio::runtime::Runtime>);
-
-impl Runtime {
-    fn new(threads: usize, blocking_threads: Option<usize>) -> Result<Self> {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        blocking_threads.map(|most| builder.max_blocking_threads(most));
-        builder
-            .worker_threads(threads)
-            .thread_stack_size(penstock_query::STACK_BYTES)
-            .enable_time();
-        Ok(Runtime(Some(builder.build()?)))
-    }
-
-    fn handle(&self) -> tokio::runtime::Handle {
-        self.0.as_ref().expect("it is there until the drop").handle().clone()
-    }
-}
-
-impl Drop for Runtime {
-    fn drop(&mut self) {
-        // Its threads are joined, as detaching them while they end can crash; see `Caller::spawn`.
-        let runtime = self.0.take();
-        let _ = Caller::spawn(move || drop(runtime));
-    }
+    let views = penstock_views::compile(session, &definitions.views, &mut catalog)?;
+    reporting::check_measures(&definitions.measures, session, &catalog)?;
+    access::check_roles(settings, session, &catalog).map(|()| views)
 }

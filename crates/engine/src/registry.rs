@@ -144,6 +144,10 @@ impl From<SchemaError> for anyhow::Error {
 }
 
 impl Engine {
+    pub fn has_table(&self, name: &Name) -> bool {
+        self.project.definitions.table(name).is_some()
+    }
+
     /// Oldest first.
     pub fn schema_versions(&self, table: &str) -> Result<Vec<SchemaVersion>, SchemaError> {
         let at = self.table_named(table).map_err(|it| SchemaError::Unknown(it.into()))?;

@@ -5,12 +5,13 @@ use penstock_ingest::LoadReport;
 use penstock_timeline::RangeSet;
 
 use crate::evolve::TableChange;
-use crate::{AuditStatus, Chore, Open, Span};
+use crate::{AuditStatus, Chore, Open, SinkRun, Span};
 
 #[derive(Default)]
 pub struct RunReport {
     pub tables: Vec<TableRun>,
     pub views: Vec<ViewRun>,
+    pub sinks: Vec<SinkRun>,
     pub chores: Vec<Chore>,
     /// Why closing and expiry did not follow the clock.
     pub pause: Option<String>,
@@ -80,6 +81,14 @@ impl RunReport {
             .iter()
             .filter_map(move |it| Some((&*it.name, it.error.clone().or(refusal(it))?)));
         let chores = self.chores.iter().filter_map(|it| Some((&*it.name, it.error.clone()?)));
-        tables.chain(views).chain(chores).chain(self.pause.clone().map(|why| ("the clock", why)))
+        let sinks = self
+            .sinks
+            .iter()
+            .filter_map(|it| Some((&*it.label, format!("{:#}", it.delivered.as_ref().err()?))));
+        tables
+            .chain(views)
+            .chain(sinks)
+            .chain(chores)
+            .chain(self.pause.clone().map(|why| ("the clock", why)))
     }
 }

@@ -23,6 +23,7 @@ impl Engine {
     pub fn run(&self, progress: &dyn Progress) -> Result<RunReport> {
         let changes = self.check_definitions(&self.state()?)?;
         let mut report = self.refresh_all(None, progress)?.with_changes(changes);
+        report.sinks = self.deliver_all()?;
         report.chores = self.keep_house(Pace::Thorough)?;
         Ok(report)
     }
@@ -33,7 +34,8 @@ impl Engine {
         let name = Name::parse(relation);
         self.check_definitions(&self.state()?)?;
         let scope = self.upstream(self.downstream(&name).into_iter().chain([name]).collect());
-        let report = self.refresh_all(Some(scope), progress)?;
+        let mut report = self.refresh_all(Some(scope), progress)?;
+        report.sinks = self.deliver_all()?;
         self.write_history().map(|()| report)
     }
 

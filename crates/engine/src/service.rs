@@ -90,6 +90,7 @@ impl Service {
         for source in self.engine().databases() {
             jobs.push(every(PASS_CHECK, Box::new(move |engine| engine.follow_database(&source)))?);
         }
+        self.engine().start_deliveries()?;
         let was_paused = Arc::new(AtomicBool::new(false));
         for _ in 0..PASS_THREADS {
             let (has_passed, was_paused) = (self.has_passed.clone(), was_paused.clone());
@@ -213,8 +214,8 @@ impl Service {
         }
         let (settings, before) = (&project.settings, old.settings());
         ensure!(
-            settings.lake == before.lake && settings.http.listens_like(&before.http),
-            "`lake`, `http`, `token` and the TLS files change only when the server is started again"
+            settings.lake == before.lake && settings.listeners.listens_like(&before.listeners),
+            "`lake`, `http`, `postgres`, `flight`, `token` and the TLS files change only when the server is started again"
         );
         let trial = Engine::new(project.clone(), Access::Read, &self.host, Some(&old))?;
         let (mut changes, writer) = (trial.check_definitions(&trial.state()?)?, old.writer()?);

@@ -137,6 +137,7 @@ impl Engine {
         let mut notes: Vec<String> =
             state.pause.iter().cloned().chain(self.flush_troubles()).collect();
         notes.extend(self.writer.iter().flat_map(|it| it.troubles.describe(Job::Housekeeping)));
+        notes.extend(self.sink_troubles());
         for (name, place, stored) in self.relations(&state) {
             let failure =
                 stored.snapshot.ledger.view.as_ref().and_then(|it| it.backfill.failure.as_ref());

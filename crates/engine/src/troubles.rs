@@ -21,6 +21,8 @@ pub(crate) enum Job {
     /// Running a script again on the intervals that it has failed for.
     Script,
     Housekeeping,
+    /// Goes by a sink's name.
+    Deliver,
 }
 
 impl Job {
@@ -32,6 +34,7 @@ impl Job {
             Job::Refresh => "refresh",
             Job::Script => "script",
             Job::Housekeeping => "housekeeping",
+            Job::Deliver => "delivery",
         }
     }
 
@@ -39,7 +42,7 @@ impl Job {
     fn delays(self) -> (i64, i64) {
         match self {
             Job::Script => (5 * SECOND, 30 * MINUTE),
-            Job::Follow => (250 * MILLISECOND, 5 * SECOND),
+            Job::Follow | Job::Deliver => (250 * MILLISECOND, 5 * SECOND),
             _ => (250 * MILLISECOND, 30 * SECOND),
         }
     }

@@ -15,6 +15,7 @@ use penstock_store::threads::lock;
 use penstock_store::{Held, Pinned, Snapshot, WriterLock};
 use penstock_timeline::Instant;
 
+use crate::deliveries::Deliverers;
 use crate::history::History;
 use crate::pacing::Pacing;
 use crate::state::Place;
@@ -27,6 +28,7 @@ pub(crate) struct Custody {
     pub held: Held,
     pub metrics: Metrics,
     pub history: History,
+    pub deliverers: Deliverers,
     /// Files for a change of columns that is yet to be committed.
     pub rewritten: Mutex<Rewritten>,
     /// The copies that a user wants made again.
@@ -35,12 +37,13 @@ pub(crate) struct Custody {
 
 impl Custody {
     pub fn acquire(lake: &Path) -> Result<Self> {
-        let (held, metrics, history, rewritten, resnapshots) = Default::default();
+        let (held, metrics, history, deliverers, rewritten, resnapshots) = Default::default();
         Ok(Custody {
             _lock: WriterLock::acquire(lake)?,
             held,
             metrics,
             history,
+            deliverers,
             rewritten,
             resnapshots,
         })

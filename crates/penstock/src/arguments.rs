@@ -56,7 +56,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         resnapshot: Vec<String>,
     },
-    /// Run continuously, and take events and queries over HTTP
+    /// Run continuously, and take events and queries
     Serve(Serve),
     /// Take events as a server does, and pass them on to servers or Kafka topics
     Relay(RelayOptions),
@@ -97,6 +97,9 @@ pub enum Command {
     Replay(Replay),
     /// Block until a view or table is complete through a time
     Wait(Wait),
+    /// Create, list or revoke the tokens of roles
+    #[command(subcommand)]
+    Token(TokenCommand),
     /// Print a table's columns as JSON Schema
     Schema {
         table: String,
@@ -109,6 +112,37 @@ pub enum Command {
         /// Only the cases whose file, name or view has this in it
         filter: Option<String>,
     },
+}
+
+#[derive(Subcommand, Serialize, Deserialize)]
+pub enum TokenCommand {
+    /// Print a new token, which cannot be shown again
+    Create {
+        /// What the token is called in lists and in the history, and its user over Postgres
+        name: String,
+        /// A [roles.NAME] section of penstock.toml
+        #[arg(long)]
+        role: String,
+        /// A value for $NAME in the role's filters; may be repeated
+        #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+        set: Vec<(String, String)>,
+        /// How long it lasts, such as '90 days' [default: until it is revoked]
+        #[arg(long, value_name = "LENGTH", value_parser = length)]
+        expires: Option<Duration>,
+    },
+    /// Show each token's role, values and expiry
+    List {
+        #[arg(long, value_enum, default_value_t)]
+        format: ReportFormat,
+    },
+    /// End a token at once
+    Revoke { name: String },
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("expected NAME=VALUE")
 }
 
 #[derive(Args, Serialize, Deserialize)]
@@ -199,6 +233,12 @@ pub struct Serve {
     /// Where to listen [default: `http` in penstock.toml, or 127.0.0.1:4141]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
+    /// Also speak PostgreSQL's protocol here, such as 127.0.0.1:5432 [default: `postgres` in penstock.toml]
+    #[arg(long, value_name = "ADDR")]
+    pub postgres: Option<String>,
+    /// Also speak Arrow Flight SQL here, such as 127.0.0.1:4143 [default: `flight` in penstock.toml]
+    #[arg(long, value_name = "ADDR")]
+    pub flight: Option<String>,
     /// Apply edits to the project as they are saved
     #[arg(long)]
     pub watch: bool,

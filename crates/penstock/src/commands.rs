@@ -9,9 +9,9 @@ use penstock_project::OnChange;
 use penstock_timeline::{BEGINNING, END, NULL_TIME, Range, Zone};
 use serde::{Deserialize, Serialize};
 
-use crate::arguments::{Backfill, Replay, ReportFormat, Times};
+use crate::arguments::{Backfill, Replay, ReportFormat, Times, TokenCommand};
 use crate::executor::Executor;
-use crate::show;
+use crate::{show, tokens};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -36,6 +36,7 @@ pub enum Order {
         undo: bool,
     },
     Replay(Replay),
+    Token(TokenCommand),
     /// Prints an `Outstanding`, as JSON.
     Outstanding {
         relation: String,
@@ -72,6 +73,7 @@ impl Order {
             self,
             Order::Status { .. }
                 | Order::Outstanding { .. }
+                | Order::Token(TokenCommand::List { .. })
                 | Order::Backfill(Backfill { dry_run: true, .. })
         )
     }
@@ -123,6 +125,7 @@ impl Order {
                 reparse.then(|| times.range(zone)).transpose()?,
                 progress,
             )?),
+            Order::Token(command) => executor.write(|engine| tokens::carry_out(command, engine)),
             Order::Outstanding { relation, through, since } => {
                 let through = parse_time(&through, zone).map_err(Error::msg)?;
                 printing(serde_json::to_string(

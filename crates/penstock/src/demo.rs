@@ -65,7 +65,13 @@ pub fn run(demo: &Demo, host: &Host) -> Result<bool> {
         );
         return Ok(succeeded);
     }
-    let options = Serve { http: demo.http.clone(), watch: true, log_format: Some(LogFormat::Text) };
+    let options = Serve {
+        http: demo.http.clone(),
+        postgres: None,
+        flight: None,
+        watch: true,
+        log_format: Some(LogFormat::Text),
+    };
     serve::run(&options, None, host, tracing::Level::WARN, |url| {
         let live = example.queries.live;
         eprintln!(

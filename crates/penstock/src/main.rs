@@ -12,6 +12,7 @@ mod relay;
 mod serve;
 mod shell;
 mod show;
+mod tokens;
 mod wait;
 
 use std::io::{self, IsTerminal, Write};
@@ -95,6 +96,7 @@ fn execute(Arguments { directory, env, command }: Arguments) -> Result<bool> {
             return order(Order::Rollback { view, undo }, env, &host);
         }
         Command::Replay(replay) => return order(Order::Replay(replay), env, &host),
+        Command::Token(command) => return order(Order::Token(command), env, &host),
         Command::Wait(wait) => wait::run(wait, env, &host)?,
         Command::Test { filter } => return cases::run(filter.as_deref(), env, &host),
         Command::Schema { table, version } => {

@@ -3,12 +3,8 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
-use arrow::datatypes::{DataType, FieldRef, SchemaRef};
-use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::basic::{Compression, ZstdLevel};
-use parquet::file::properties::WriterProperties;
-use penstock_render::{Batches, csv, each_row, json_lines};
+use arrow::datatypes::SchemaRef;
+use penstock_render::{Batches, csv, each_row, json_lines, parquet};
 
 use crate::arguments::{Output, RowFormat};
 use crate::show::{Grid, count};
@@ -28,7 +24,13 @@ pub fn write(schema: SchemaRef, batches: Batches, output: Output) -> Result<()> 
             ),
         },
         RowFormat::Jsonl => json_lines(batches, &mut out)?,
-        RowFormat::Parquet => parquet(schema, batches, &mut out)?,
+        RowFormat::Parquet => {
+            ensure!(
+                !io::stdout().is_terminal(),
+                "Parquet is binary; redirect it to a file: > result.parquet"
+            );
+            parquet(schema, batches, &mut out)?
+        }
     }
     Ok(out.flush()?)
 }
@@ -48,28 +50,5 @@ fn table(schema: &SchemaRef, batches: Batches, out: &mut impl Write) -> Result<(
     if io::stdout().is_terminal() {
         eprintln!("({})", count(rows as u64, "row"));
     }
-    Ok(())
-}
-
-fn parquet(schema: SchemaRef, batches: Batches, out: &mut (impl Write + Send)) -> Result<()> {
-    ensure!(
-        !io::stdout().is_terminal(),
-        "Parquet is binary; redirect it to a file: > result.parquet"
-    );
-    let is_interval = |field: &FieldRef| matches!(field.data_type(), DataType::Interval(_));
-    ensure!(
-        !schema.fields().iter().any(is_interval),
-        "Parquet cannot hold an INTERVAL; cast it to TEXT"
-    );
-    let properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .build();
-    let options =
-        ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(out, schema, options)?;
-    for batch in batches {
-        writer.write(&batch?)?;
-    }
-    writer.close()?;
     Ok(())
 }

@@ -21,7 +21,7 @@ pub fn run(options: RelayOptions, host: &Host) -> Result<()> {
     settings.http = options.http.or(settings.http);
     settings.spool = options.spool.or(settings.spool);
     settings.name = options.name.or(settings.name);
-    let door = Door::open(&settings.listener(), &settings.root)?;
+    let door = Door::open(&settings.listener(), false, &settings.root)?;
     start_logs(options.log_format, tracing::Level::INFO);
     let relay = Relay::start(&settings)?;
     let mut server = door.relay(relay.clone(), host.threads)?;

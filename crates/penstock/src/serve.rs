@@ -24,9 +24,11 @@ pub fn run<T>(
 ) -> Result<()> {
     let root = Path::new(".");
     let project = Project::read(root, environment)?;
-    let mut settings = project.settings.http.clone();
-    settings.address = options.http.clone().unwrap_or(settings.address);
-    let door = Door::open(&settings, root)?;
+    let mut settings = project.settings.listeners.clone();
+    settings.http = options.http.clone().unwrap_or(settings.http);
+    settings.postgres = options.postgres.clone().or(settings.postgres);
+    settings.flight = options.flight.clone().or(settings.flight);
+    let door = Door::open(&settings, !project.settings.roles.is_empty(), root)?;
     start_logs(options.log_format, level);
     let service = Service::start(project, environment, host)?;
     let socket = Socket::open(environment, &service)?;

@@ -71,7 +71,7 @@ impl Address {
     }
 }
 
-pub(crate) struct Client(pub PgReplicationConnection);
+pub struct Client(pub(crate) PgReplicationConnection);
 
 /// The server's own words.
 pub(crate) fn said(error: ReplicationError) -> Error {
@@ -82,11 +82,11 @@ pub(crate) fn said(error: ReplicationError) -> Error {
     anyhow!("{}", start.map_or_else(without_kind, |it| &text[it..]).trim())
 }
 
-pub(crate) fn literal(text: &str) -> String {
+pub fn literal(text: &str) -> String {
     format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
 }
 
-pub(crate) fn identifier(name: &str) -> String {
+pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 

@@ -10,5 +10,5 @@ mod snapshot;
 mod stream;
 
 pub use catalog::{SourceColumn, SourceTable, UniqueKey, tables};
-pub use client::Address;
+pub use client::{Address, Client, identifier, literal};
 pub use feed::{Changes, Event, Feed, Subscription, Wanted};

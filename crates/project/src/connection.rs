@@ -2,14 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use penstock_wire::one_or_more;
 use serde::{Deserialize, Deserializer};
-use toml::Spanned;
-use toml::de::{DeTable, DeValue, ValueDeserializer};
 
-use crate::{Diagnostic, Format, Replica, SETTINGS_FILE, Settings, Site, SourceFile, Table, Topic};
+use crate::{Diagnostic, Format, Replica, SETTINGS_FILE, Settings, Site, Table, Topic};
 
 #[derive(Clone, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -96,7 +93,7 @@ fn properties<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, St
 }
 
 impl Settings {
-    fn connection(&self, name: &str, site: &Site) -> Result<&Connection, Diagnostic> {
+    pub(crate) fn connection(&self, name: &str, site: &Site) -> Result<&Connection, Diagnostic> {
         self.connections.get(name).ok_or_else(|| {
             site.error(format!("{SETTINGS_FILE} has no [connections.{name}] section"))
                 .suggest(name, self.connections.keys())
@@ -136,56 +133,4 @@ impl Settings {
             false => Ok(()),
         }
     }
-}
-
-fn as_table<'a, 'i>(value: &'a mut DeValue<'i>) -> Option<&'a mut DeTable<'i>> {
-    match value {
-        DeValue::Table(table) => Some(table),
-        _ => None,
-    }
-}
-
-/// Takes the `connections` out of every section, and gives those that apply.
-pub(crate) fn take_all<'i>(
-    document: &mut DeTable<'i>,
-    environment: Option<&str>,
-) -> Vec<Spanned<DeValue<'i>>> {
-    let mut sections: Vec<_> = document.remove("connections").into_iter().collect();
-    let environments = document.get_mut("env").and_then(|it| as_table(it.get_mut()));
-    for (name, section) in environments.into_iter().flat_map(|it| it.iter_mut()) {
-        let own = as_table(section.get_mut()).and_then(|it| it.remove("connections"));
-        sections.extend(own.filter(|_| environment == Some(name.get_ref())));
-    }
-    sections
-}
-
-/// An environment's keys override those of the connection of the same name.
-pub(crate) fn read_all(
-    file: &Arc<SourceFile>,
-    sections: Vec<Spanned<DeValue>>,
-) -> Result<BTreeMap<String, Connection>, Diagnostic> {
-    let mut merged: BTreeMap<String, Spanned<toml::Table>> = BTreeMap::new();
-    for section in sections {
-        let span = section.span();
-        let named =
-            BTreeMap::<String, Spanned<toml::Table>>::deserialize(ValueDeserializer::from(section));
-        let named = named
-            .map_err(|_| Diagnostic::new("expected a [connections.NAME] section").at(file, span))?;
-        for (name, keys) in named {
-            let earlier =
-                merged.entry(name).or_insert(Spanned::new(keys.span(), toml::Table::new()));
-            earlier.get_mut().extend(keys.into_inner());
-        }
-    }
-    let read = |(name, keys): (String, Spanned<toml::Table>)| {
-        let span = keys.span();
-        match keys.into_inner().try_into() {
-            Ok(connection) => Ok((name, connection)),
-            Err::<_, toml::de::Error>(why) => {
-                Err(Diagnostic::new(format!("in the connection `{name}`: {}", why.message()))
-                    .at(file, span))
-            }
-        }
-    };
-    merged.into_iter().map(read).collect()
 }

@@ -5,24 +5,26 @@ use std::sync::Arc;
 use sqlparser::ast::{ObjectName, Spanned};
 
 use crate::parse::{self, Body, Statement};
-use crate::{Audit, Diagnostic, Name, Site, SourceFile, Table, View, order};
+use crate::{Audit, Diagnostic, Measure, Name, Site, SourceFile, Table, View, order};
 
 #[derive(Clone, Debug, Default)]
 pub struct Definitions {
     pub tables: Vec<Table>,
     /// Each view comes after the views that it reads.
     pub views: Vec<View>,
+    pub measures: Vec<Measure>,
 }
 
 impl Definitions {
     /// The files that script steps depend on are read from `root`.
     pub fn parse(files: &[Arc<SourceFile>], root: &Path) -> Result<Self, Diagnostic> {
         let (mut tables, mut views, mut audits) = (Vec::new(), Vec::new(), Vec::new());
+        let mut measures: Vec<Measure> = Vec::new();
         let mut defined: BTreeMap<Name, Site> = BTreeMap::new();
         for file in files {
             for Statement { name, site, options, body } in parse::statements(file)? {
-                let name = relation_name(&name, &site)?;
-                if !matches!(body, Body::Audit { .. })
+                let (written, name) = (&name, relation_name(&name, &site)?);
+                if !matches!(body, Body::Audit { .. } | Body::Measure { .. })
                     && let Some(first) = defined.insert(name.clone(), site.clone())
                 {
                     return Err(defined_twice(&name.to_string(), &site, &first));
@@ -41,6 +43,17 @@ impl Definitions {
                             root,
                         )?);
                     }
+                    Body::Measure { relation, value } => {
+                        let measure =
+                            Measure::from_syntax(written, site, &relation, *value, options)?;
+                        let is_same = |it: &&Measure| {
+                            (&it.name, &it.relation) == (&measure.name, &measure.relation)
+                        };
+                        if let Some(first) = measures.iter().find(is_same) {
+                            return Err(defined_twice(&measure.name, &measure.site, &first.site));
+                        }
+                        measures.push(measure);
+                    }
                     Body::Audit { view, query } => {
                         audits.push((view, Audit::named(name.to_string(), site, query, options)?));
                     }
@@ -49,7 +62,11 @@ impl Definitions {
         }
         audits.into_iter().try_for_each(|(view, audit)| attach(audit, &view, &mut views))?;
         let histories = tables.iter().filter(|it| it.is_keyed()).map(Table::history);
-        Ok(Definitions { views: histories.chain(order::by_dependency(views)?).collect(), tables })
+        Ok(Definitions {
+            views: histories.chain(order::by_dependency(views)?).collect(),
+            tables,
+            measures,
+        })
     }
 
     pub fn table(&self, name: &Name) -> Option<&Table> {

@@ -18,7 +18,7 @@ impl SourceFile {
     }
 
     /// The byte offset of a line and character, both counted from 1.
-    fn offset(&self, location: Location) -> usize {
+    pub fn offset(&self, location: Location) -> usize {
         let lines_before = self.text.split_inclusive('\n').take(location.line as usize - 1);
         let line_start: usize = lines_before.map(str::len).sum();
         let mut characters = self.text[line_start..].char_indices();
@@ -76,6 +76,19 @@ impl Diagnostic {
 
     pub fn at(self, file: &Arc<SourceFile>, bytes: Range<usize>) -> Self {
         Self { place: Some((file.clone(), bytes)), ..self }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub fn hint(&self) -> Option<&str> {
+        self.label.as_deref().or(self.help.as_deref())
+    }
+
+    /// How many characters of its text come before it.
+    pub fn position(&self) -> Option<usize> {
+        self.place.as_ref().map(|(file, bytes)| file.text[..bytes.start].chars().count())
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {

@@ -9,12 +9,17 @@ mod definitions;
 mod diagnostic;
 mod dialect;
 mod input;
+mod listed;
+mod measure;
 mod name;
 mod options;
 mod order;
 mod parse;
+mod role;
 mod script;
+mod sections;
 mod settings;
+mod sink;
 mod table;
 mod types;
 mod view;
@@ -29,11 +34,16 @@ pub use definitions::Definitions;
 pub use diagnostic::{Diagnostic, Site, SourceFile, closest};
 pub use dialect::SqlDialect;
 pub use input::{EpochUnit, Format, InputOptions, LogFormat, LogPart, MaxRejected, OnChange};
+pub use listed::{Listed, ListedColumn};
+pub use measure::Measure;
 pub use name::{Name, normalize, quote};
 pub use options::Retention;
+use order::has_subquery;
 pub use order::relations_read;
+pub use role::{Class, ClassLimits, Pattern, Role, RowFilter};
 pub use script::{Dependency, Script};
-pub use settings::{HttpSettings, Settings, byte_size};
+pub use settings::{Listeners, Settings, byte_size};
+pub use sink::{FileFormat, FileSink, PostgresSink, Sink, WebhookSink};
 pub use table::{Column, HISTORY_MARK, Metadata, Replica, Table, Topic, hidden};
 pub use types::{ColumnType, Member};
 pub use view::View;
@@ -85,6 +95,7 @@ impl Project {
         for table in &definitions.tables {
             settings.check_source(table)?;
         }
+        settings.check_sinks(&definitions)?;
         Ok(Project { root, settings, definitions, sources })
     }
 

@@ -43,6 +43,17 @@ impl Name {
         Name::new(Some("system"), "schema_versions")
     }
 
+    pub fn is_system(&self) -> bool {
+        self.schema == "system"
+    }
+
+    /// The table or view that this one comes with, or else this name itself.
+    pub fn defined_as(&self) -> Name {
+        let Name { schema, name } = self.without_live();
+        let stem = Name::RESERVED_SUFFIXES.iter().find_map(|it| name.strip_suffix(it));
+        Name::new(Some(&schema), stem.unwrap_or(&name))
+    }
+
     pub fn rejected(&self) -> Name {
         Name::new(Some(&self.schema), &format!("{}_rejected", self.name))
     }

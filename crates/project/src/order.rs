@@ -14,6 +14,18 @@ pub fn relations_read(syntax: &impl Visit) -> Vec<ObjectName> {
     finder.found
 }
 
+pub(crate) fn has_subquery(syntax: &impl Visit) -> bool {
+    struct Search;
+    impl Visitor for Search {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
+            ControlFlow::Break(())
+        }
+    }
+    syntax.visit(&mut Search).is_break()
+}
+
 #[derive(Default)]
 struct Finder {
     scopes: Vec<Scope>,

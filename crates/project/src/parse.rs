@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use sqlparser::ast::{
-    ColumnOption, DataType, Ident, ObjectName, Query, Spanned, TableConstraint, TimezoneInfo,
+    ColumnOption, DataType, Expr, Ident, ObjectName, Query, Spanned, TableConstraint, TimezoneInfo,
 };
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
@@ -24,6 +24,7 @@ pub(crate) enum Body {
     Table { columns: Vec<ColumnSyntax>, constraints: Vec<(TableConstraint, Site)> },
     View { materialized: bool, query: Box<Query> },
     Audit { view: ObjectName, query: Box<Query> },
+    Measure { relation: ObjectName, value: Box<Expr> },
 }
 
 pub(crate) struct ColumnSyntax {
@@ -83,13 +84,13 @@ impl Reader<'_> {
         let materialized = self.parser.parse_keyword(MATERIALIZED);
         let kinds: &[Keyword] = if materialized { &[VIEW] } else { &[TABLE, VIEW, SCHEMA] };
         let here = self.site(self.parser.peek_token().span);
-        let is_audit = matches!(&self.parser.peek_token_ref().token, Token::Word(it) if it.value.eq_ignore_ascii_case("audit"));
-        if creates && is_audit && !materialized {
-            return self.audit().map(Some);
+        let is_next = |word: &str| matches!(&self.parser.peek_token_ref().token, Token::Word(it) if it.value.eq_ignore_ascii_case(word));
+        let (is_audit, is_measure) = (is_next("audit"), is_next("measure"));
+        if creates && (is_audit || is_measure) && !materialized {
+            return self.attachment(is_audit).map(Some);
         }
         let Some(kind) = self.parser.parse_one_of_keywords(kinds).filter(|_| creates) else {
-            let expected =
-                "expected CREATE TABLE, CREATE VIEW, CREATE MATERIALIZED VIEW or CREATE AUDIT";
+            let expected = "expected CREATE TABLE, CREATE VIEW, CREATE MATERIALIZED VIEW, CREATE AUDIT or CREATE MEASURE";
             let help = "a project's SQL files hold definitions; run queries with `penstock sql`";
             return Err(here.error(expected).help(help).into());
         };
@@ -112,14 +113,17 @@ impl Reader<'_> {
         Ok(Some(Statement { name, site, options, body }))
     }
 
-    /// `AUDIT name ON view AS query`.
-    fn audit(&mut self) -> Result<Statement, Error> {
+    /// `AUDIT name ON view AS query`, or `MEASURE name ON relation AS expression`.
+    fn attachment(&mut self, is_audit: bool) -> Result<Statement, Error> {
         self.parser.advance_token();
         let name = self.parser.parse_object_name(false)?;
         self.parser.expect_keyword_is(Keyword::ON)?;
         let (view, options) = (self.parser.parse_object_name(false)?, self.options()?);
         self.parser.expect_keyword_is(Keyword::AS)?;
-        let body = Body::Audit { view, query: self.parser.parse_query()? };
+        let body = match is_audit {
+            true => Body::Audit { view, query: self.parser.parse_query()? },
+            false => Body::Measure { relation: view, value: self.parser.parse_expr()?.into() },
+        };
         Ok(Statement { site: self.site(name.span()), name, options, body })
     }
 

@@ -7,7 +7,8 @@ use penstock_wire::expand_variables;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::{Connection, Diagnostic, SourceFile, connection};
+use crate::sections::{self, Sections};
+use crate::{Class, ClassLimits, Connection, Diagnostic, Role, Sink, SourceFile};
 
 /// `penstock.toml`: what differs between deployments.
 #[derive(Clone, Debug)]
@@ -33,22 +34,30 @@ pub struct Settings {
     pub disk_reserve: usize,
     /// How long an event waits for a flush at most, in microseconds.
     pub flush_after: i64,
-    pub http: HttpSettings,
+    /// In microseconds.
+    pub query_timeout: i64,
+    pub listeners: Listeners,
+    /// Bytes of results that a server keeps.
+    pub result_cache: usize,
+    pub rewrites_to_rollups: bool,
     pub connections: BTreeMap<String, Connection>,
+    pub roles: BTreeMap<String, Role>,
+    pub classes: BTreeMap<String, ClassLimits>,
+    pub sinks: BTreeMap<String, Sink>,
 }
 
 #[derive(Clone, Debug)]
-pub struct HttpSettings {
-    pub address: String,
+pub struct Listeners {
+    pub http: String,
+    pub postgres: Option<String>,
+    pub flight: Option<String>,
     /// Only a server needs the secret, so only a server fails if its variable is not set.
     pub token: Option<Result<String, Diagnostic>>,
     pub tls_certificate: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
-    /// In microseconds.
-    pub query_timeout: i64,
 }
 
-impl HttpSettings {
+impl Listeners {
     pub fn token(text: String) -> Result<String, Diagnostic> {
         match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
             true => Ok(text),
@@ -60,12 +69,25 @@ impl HttpSettings {
 
     pub fn listens_like(&self, other: &Self) -> bool {
         let token = |settings: &Self| settings.token.clone().map(Result::ok);
-        (&self.address, token(self), &self.tls_certificate, &self.tls_key)
-            == (&other.address, token(other), &other.tls_certificate, &other.tls_key)
+        (
+            &self.http,
+            &self.postgres,
+            &self.flight,
+            token(self),
+            &self.tls_certificate,
+            &self.tls_key,
+        ) == (
+            &other.http,
+            &other.postgres,
+            &other.flight,
+            token(other),
+            &other.tls_certificate,
+            &other.tls_key,
+        )
     }
 }
 
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 22] = [
     "name",
     "lake",
     "timezone",
@@ -79,7 +101,11 @@ const KEYS: [&str; 18] = [
     "ingest_memory",
     "disk_reserve",
     "flush_after",
+    "result_cache",
+    "rollup_rewrite",
     "http",
+    "postgres",
+    "flight",
     "token",
     "tls_certificate",
     "tls_key",
@@ -103,13 +129,20 @@ impl Default for Settings {
             ingest_memory: 512 << 20,
             disk_reserve: 64 << 20,
             flush_after: 5 * SECOND,
-            http: HttpSettings {
-                address: "127.0.0.1:4141".into(),
+            listeners: Listeners {
+                http: "127.0.0.1:4141".into(),
+                postgres: None,
+                flight: None,
                 token: None,
                 tls_certificate: None,
                 tls_key: None,
-                query_timeout: MINUTE,
             },
+            query_timeout: MINUTE,
+            result_cache: 64 << 20,
+            rewrites_to_rollups: true,
+            roles: BTreeMap::new(),
+            classes: BTreeMap::new(),
+            sinks: BTreeMap::new(),
             connections: BTreeMap::new(),
         }
     }
@@ -126,7 +159,8 @@ impl Settings {
     ) -> Result<Self, Diagnostic> {
         let mut document =
             DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?.into_inner();
-        let connections = connection::take_all(&mut document, environment);
+        let [connections, roles, classes, sinks] =
+            sections::KINDS.map(|kind| Sections::take(&mut document, kind, environment));
         let sections = document.remove("env");
         let mut values = strings(file, &document)?;
         let mut environments = BTreeMap::new();
@@ -142,16 +176,23 @@ impl Settings {
             })?);
         }
         let mut settings = Settings {
-            connections: connection::read_all(file, connections)?,
+            connections: connections.read(file)?,
+            roles: roles.read(file)?,
+            classes: classes.read(file)?,
+            sinks: sinks.read(file)?,
             ..Settings::default()
         };
+        let known = Class::ALL.map(Class::name);
+        if let Some(name) = settings.classes.keys().find(|it| !known.contains(&it.as_str())) {
+            return Err(Diagnostic::new(format!("unknown class `{name}`")).suggest(name, known));
+        }
         for (key, value) in values {
             let locate = |error: Diagnostic| error.at(file, value.span());
             let expanded = expand_variables(value.get_ref()).map_err(Diagnostic::new);
             match key {
                 "token" => {
-                    settings.http.token =
-                        Some(expanded.and_then(HttpSettings::token).map_err(locate))
+                    settings.listeners.token =
+                        Some(expanded.and_then(Listeners::token).map_err(locate))
                 }
                 _ if is_offline && expanded.is_err() && key != "timezone" => {}
                 _ => expanded.and_then(|value| settings.set(key, value)).map_err(locate)?,
@@ -179,10 +220,18 @@ impl Settings {
             "ingest_memory" => self.ingest_memory = byte_size(&value)?,
             "disk_reserve" => self.disk_reserve = byte_size(&value)?,
             "flush_after" => self.flush_after = period(&value)?.nominal(),
-            "http" => self.http.address = value,
-            "tls_certificate" => self.http.tls_certificate = Some(value.into()),
-            "tls_key" => self.http.tls_key = Some(value.into()),
-            _ => self.http.query_timeout = period(&value)?.nominal(),
+            "result_cache" if value == "off" => self.result_cache = 0,
+            "result_cache" => self.result_cache = byte_size(&value)?,
+            "rollup_rewrite" if value == "on" || value == "off" => {
+                self.rewrites_to_rollups = value == "on"
+            }
+            "rollup_rewrite" => return Err(Diagnostic::new("expected \"on\" or \"off\"")),
+            "http" => self.listeners.http = value,
+            "postgres" => self.listeners.postgres = Some(value),
+            "flight" => self.listeners.flight = Some(value),
+            "tls_certificate" => self.listeners.tls_certificate = Some(value.into()),
+            "tls_key" => self.listeners.tls_key = Some(value.into()),
+            _ => self.query_timeout = period(&value)?.nominal(),
         }
         Ok(())
     }
@@ -204,7 +253,7 @@ fn strings<'a>(file: &Arc<SourceFile>, table: &'a DeTable) -> Result<Values<'a>,
             let unknown = Diagnostic::new(format!("unknown setting `{name}`"));
             return Err(unknown
                 .at(file, key.span())
-                .suggest(name, KEYS.iter().chain(&["connections"])));
+                .suggest(name, KEYS.into_iter().chain(sections::KINDS.map(|it| it.0))));
         }
         let Some(text) = value.get_ref().as_str() else {
             return Err(
@@ -238,7 +287,13 @@ fn lake_path(text: &str) -> Result<PathBuf, Diagnostic> {
 }
 
 pub fn byte_size(text: &str) -> Result<usize, Diagnostic> {
-    let units = [("MiB", 1 << 20), ("GiB", 1 << 30), ("MB", 1_000_000), ("GB", 1_000_000_000)];
+    let units = [
+        ("KiB", 1 << 10),
+        ("MiB", 1 << 20),
+        ("GiB", 1 << 30),
+        ("MB", 1_000_000),
+        ("GB", 1_000_000_000),
+    ];
     let size = units.iter().find_map(|(unit, bytes)| {
         text.strip_suffix(unit)?.trim().parse::<usize>().ok()?.checked_mul(*bytes)
     });
@@ -248,7 +303,7 @@ pub fn byte_size(text: &str) -> Result<usize, Diagnostic> {
     })
 }
 
-fn period(text: &str) -> Result<Period, Diagnostic> {
+pub(crate) fn period(text: &str) -> Result<Period, Diagnostic> {
     text.parse().ok().filter(|period: &Period| period.nominal() > 0).ok_or_else(|| {
         Diagnostic::new(format!("`{text}` is not a length of time above zero"))
             .help("write it as \"30 seconds\" or \"7 days\"")

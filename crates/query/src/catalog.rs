@@ -1,17 +1,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::TableProvider;
 use datafusion::common::Result;
 use datafusion::common::tree_node::Transformed;
 use datafusion::datasource::{ViewTable, provider_as_source};
-use datafusion::logical_expr::{LogicalPlan, TableScan};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan};
 use penstock_project::{Name, hidden};
 use penstock_store::Pinned;
 use penstock_timeline::Bucket;
 
-use crate::{FileTable, StoredTable};
+use crate::{FileTable, StoredTable, fence};
 
 /// The relations that a query can name, each pinned to one snapshot.
 #[derive(Clone, Default)]
@@ -22,6 +22,8 @@ pub struct Catalog {
 #[derive(Clone)]
 enum Relation {
     Table(Pinned),
+    /// Only the rows that meet a condition on unqualified columns.
+    Filtered(Box<Relation>, Expr),
     Other(Arc<dyn TableProvider>),
     /// Why, and what to do.
     Unavailable(&'static str, &'static str),
@@ -101,11 +103,33 @@ impl Catalog {
         self.relations.keys()
     }
 
+    pub fn has(&self, name: &Name) -> bool {
+        self.relations.contains_key(name)
+    }
+
+    pub fn remove(&mut self, name: &Name) {
+        self.relations.remove(name);
+    }
+
+    /// `condition` has unqualified columns, none of them hidden.
+    pub fn restrict(&mut self, name: &Name, condition: Expr) {
+        let restricted =
+            self.relations.remove(name).map(|it| Relation::Filtered(it.into(), condition));
+        self.relations.extend(restricted.map(|it| (name.clone(), it)));
+    }
+
+    /// What `SELECT *` gives, unless the relation is unavailable.
+    pub fn schema(&self, name: &Name) -> Option<SchemaRef> {
+        Some(self.provider(name, &[])?.schema())
+    }
+
     /// The hidden columns that a relation has among those `named`.
     pub(crate) fn exposed<'a>(&self, name: &Name, named: &[&'a str]) -> Vec<&'a str> {
-        let Some(Relation::Table(Pinned { snapshot, .. })) = self.relations.get(name) else {
-            return Vec::new();
-        };
+        let relation = self.relations.get(name).map(|it| match it {
+            Relation::Filtered(inner, _) => inner,
+            other => other,
+        });
+        let Some(Relation::Table(Pinned { snapshot, .. })) = relation else { return Vec::new() };
         named
             .iter()
             .copied()
@@ -115,12 +139,25 @@ impl Catalog {
 
     /// A table shows only the hidden columns that are `named`.
     pub(crate) fn provider(&self, name: &Name, named: &[&str]) -> Option<Arc<dyn TableProvider>> {
-        Some(match self.relations.get(name)? {
+        self.relations.get(name)?.provider(name, named)
+    }
+}
+
+impl Relation {
+    fn provider(&self, name: &Name, named: &[&str]) -> Option<Arc<dyn TableProvider>> {
+        Some(match self {
             Relation::Table(pinned) => {
                 let is_visible =
                     |column: &str| !hidden::ALL.contains(&column) || named.contains(&column);
                 let schema = &pinned.snapshot.spec.schema;
                 Arc::new(StoredTable::new(name.clone(), pinned.clone(), schema, is_visible))
+            }
+            Relation::Filtered(inner, condition) => {
+                let source = provider_as_source(inner.provider(name, named)?);
+                let rows = LogicalPlanBuilder::scan(name.name.as_str(), source, None);
+                let plan =
+                    rows.and_then(|it| fence::around(it.filter(condition.clone())?)?.build());
+                Arc::new(ViewTable::new(plan.ok()?, None))
             }
             Relation::Other(provider) => provider.clone(),
             Relation::Unavailable(..) => return None,

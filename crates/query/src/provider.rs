@@ -13,7 +13,9 @@ use datafusion::common::stats::Precision;
 use datafusion::common::{Column, DFSchema, DataFusionError, Result, ScalarValue, Statistics};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::memory::MemorySourceConfig;
-use datafusion::datasource::physical_plan::parquet::ParquetRowSelection;
+use datafusion::datasource::physical_plan::parquet::{
+    CachedParquetFileReaderFactory, ParquetRowSelection,
+};
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::{TableType, provider_as_source, source_as_provider};
@@ -27,6 +29,8 @@ use datafusion::physical_plan::union::UnionExec;
 use penstock_project::Name;
 use penstock_store::{Chunk, DataFile, Pinned, Snapshot, with_schema};
 use penstock_timeline::{Bucket, NULL_TIME};
+
+use crate::meter::{Meter, Metered};
 
 pub(crate) const LAKE_URL: &str = "lake://penstock";
 
@@ -60,6 +64,12 @@ impl StoredTable {
         StoredTable { name, pinned, is_view: false, is_live: false, bucket: None, schema }
     }
 
+    /// A materialized view as it is published.
+    pub fn of_view(name: Name, pinned: Pinned) -> Self {
+        let schema = pinned.snapshot.spec.schema.clone();
+        StoredTable { is_view: true, ..StoredTable::new(name, pinned, &schema, |_| true) }
+    }
+
     /// Every column of a snapshot.
     pub fn scan_of(snapshot: Arc<Snapshot>) -> Result<LogicalPlanBuilder> {
         let (name, schema) = (Name::new(None, "rows"), snapshot.spec.schema.clone());
@@ -84,6 +94,7 @@ impl StoredTable {
 
     fn scan_files(
         &self,
+        session: &dyn Session,
         files: &[&DataFile],
         projection: Option<&[usize]>,
         limit: Option<usize>,
@@ -101,8 +112,17 @@ impl StoredTable {
                 outdated => located.with_extension(all_but(outdated, file.rows as usize)),
             }
         });
-        let source = Arc::new(ParquetSource::new(self.schema.clone()));
-        let config = FileScanConfigBuilder::new(ObjectStoreUrl::parse(LAKE_URL)?, source)
+        let mut source = ParquetSource::new(self.schema.clone());
+        // A user's query. Footers are kept for the next one, as files never change.
+        if let Some(meter) = Meter::current() {
+            let footers = session.runtime_env().cache_manager.get_file_metadata_cache();
+            let readers = CachedParquetFileReaderFactory::new(
+                self.pinned.snapshot.lake.storage.clone(),
+                footers,
+            );
+            source = source.with_parquet_file_reader_factory(Arc::new(Metered(readers, meter)));
+        }
+        let config = FileScanConfigBuilder::new(ObjectStoreUrl::parse(LAKE_URL)?, Arc::new(source))
             .with_file_group(located.collect())
             .with_statistics(statistics)
             .with_projection_indices(projection.map(Vec::from))?
@@ -171,7 +191,7 @@ impl TableProvider for StoredTable {
         let may_match = self.may_match(session, &time_filters)?;
         let (files, chunks) = may_match.split_at(self.pinned.snapshot.files.len());
         let files: Vec<_> = chosen(&self.pinned.snapshot.files, files).collect();
-        let stored = self.scan_files(&files, projection, limit)?;
+        let stored = self.scan_files(session, &files, projection, limit)?;
         let schema = stored.schema();
         let tail =
             chosen(&self.pinned.tail, chunks).map(|chunk| with_schema(&chunk.batch, &schema));

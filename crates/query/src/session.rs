@@ -4,12 +4,12 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::datatypes::Schema;
+use arrow::datatypes::{DataType, Schema};
 use datafusion::catalog::{
     CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
     MemorySchemaProvider,
 };
-use datafusion::common::{DFSchema, Result, ScalarValue};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
 use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::memory_pool::FairSpillPool;
@@ -17,7 +17,9 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{AggregateUDF, Expr, LogicalPlan, LogicalPlanBuilder, Volatility};
+use datafusion::logical_expr::{
+    AggregateUDF, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Volatility,
+};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_plan::{PhysicalExpr, collect};
 use datafusion::prelude::SessionConfig;
@@ -121,7 +123,7 @@ impl Session {
         } else if !is_query {
             return Ok(plan);
         }
-        state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}).map_err(explain)
+        self.analyze(plan).map_err(explain)
     }
 
     /// The part of `catalog` that a statement needs, so that a big project plans no slower.
@@ -207,14 +209,33 @@ impl Session {
         expr: Expr,
         schema: &DFSchema,
     ) -> Result<Arc<dyn PhysicalExpr>> {
+        let simplifier = self.simplifier(schema);
+        let expr =
+            rewrite::analyze(expr, schema, self.lake.zone, |expr| simplifier.coerce(expr, schema))?;
+        self.state.create_physical_expr(simplifier.simplify(expr)?, schema)
+    }
+
+    pub fn simplifier(&self, schema: &DFSchema) -> ExprSimplifier {
         let context = SimplifyContext::builder()
             .with_schema(Arc::new(schema.clone()))
             .with_config_options(self.state.config_options().clone())
             .with_query_execution_start_time(self.now());
-        let simplifier = ExprSimplifier::new(context.build());
-        let expr =
-            rewrite::analyze(expr, schema, self.lake.zone, |expr| simplifier.coerce(expr, schema))?;
-        self.state.create_physical_expr(simplifier.simplify(expr)?, schema)
+        ExprSimplifier::new(context.build())
+    }
+
+    /// A row filter, for a relation with these columns.
+    pub fn condition(&self, sql: &ast::Expr, columns: &Schema) -> Result<Expr> {
+        let schema = DFSchema::try_from(columns.clone())?;
+        let condition = self.logical_expression(sql, &schema)?;
+        match condition.get_type(&schema)? {
+            DataType::Boolean => Ok(condition),
+            _ => plan_err!("it is not true or false"),
+        }
+    }
+
+    /// Gives the expressions of a plan that was built by hand the meaning that they have in SQL.
+    pub fn analyze(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        self.state.analyzer().execute_and_check(plan, self.state.config_options(), |_, _| {})
     }
 
     /// The value of an expression that reads no column.

@@ -9,8 +9,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{
-    Expr, Select, SelectItem, Spanned, Statement, TableFactor, Visit, VisitMut, Visitor,
-    VisitorMut, visit_expressions,
+    Expr, LimitClause, Query, Select, SelectItem, Spanned, Statement, TableFactor, Value, Visit,
+    VisitMut, Visitor, VisitorMut, visit_expressions,
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
@@ -24,7 +24,12 @@ const MAX_DEPTH: usize = 1000;
 pub fn parse(file: &Arc<SourceFile>) -> Result<Vec<Statement>, Diagnostic> {
     use Token::{Comma, LParen, Number, RParen, SingleQuotedString, Whitespace};
     let tokens = Tokenizer::new(&SqlDialect, &file.text).tokenize_with_location();
-    let tokens = tokens.map_err(|error| Diagnostic::syntax(file, error.into()))?;
+    let mut tokens = tokens.map_err(|error| Diagnostic::syntax(file, error.into()))?;
+    let unnumbered =
+        tokens.iter_mut().filter(|it| matches!(&it.token, Token::Placeholder(name) if name == "?"));
+    unnumbered
+        .zip(1..)
+        .for_each(|(it, number)| it.token = Token::Placeholder(format!("${number}")));
     for statement in tokens.split(|it| it.token == Token::SemiColon) {
         let is_flat = |token: &Token| {
             matches!(
@@ -75,6 +80,21 @@ struct Repairer<'a>(&'a Site);
 
 impl VisitorMut for Repairer<'_> {
     type Break = Diagnostic;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Diagnostic> {
+        // The standard's spelling of LIMIT.
+        if let Some(fetch) = query.fetch.take_if(|it| !it.with_ties && !it.percent) {
+            let offset = match query.limit_clause.take() {
+                Some(LimitClause::LimitOffset { limit: None, offset, .. }) => offset,
+                Some(_) => return ControlFlow::Break(self.0.error("give either LIMIT or FETCH")),
+                None => None,
+            };
+            let limit = fetch.quantity.or(Some(Expr::value(Value::Number("1".into(), false))));
+            query.limit_clause =
+                Some(LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
+        }
+        ControlFlow::Continue(())
+    }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Diagnostic> {
         // `FROM t` alone.

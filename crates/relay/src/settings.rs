@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result};
-use penstock_project::{Connection, Diagnostic, HttpSettings, PenstockConnection};
+use penstock_project::{Connection, Diagnostic, Listeners, PenstockConnection};
 use penstock_wire::{expand_variables, one_or_more, read_toml};
 use serde::Deserialize;
 
@@ -97,13 +97,13 @@ impl Settings {
         })
     }
 
-    pub fn listener(&self) -> HttpSettings {
-        HttpSettings {
-            address: self.http.clone().unwrap_or("127.0.0.1:4142".into()),
-            token: self.token.clone().map(HttpSettings::token),
+    pub fn listener(&self) -> Listeners {
+        Listeners {
+            http: self.http.clone().unwrap_or("127.0.0.1:4142".into()),
+            token: self.token.clone().map(Listeners::token),
             tls_certificate: self.tls_certificate.clone(),
             tls_key: self.tls_key.clone(),
-            ..penstock_project::Settings::default().http
+            ..penstock_project::Settings::default().listeners
         }
     }
 }

@@ -38,10 +38,10 @@ pub fn each_row(
 }
 
 /// Appends one row's value to a string.
-type Printer<'a> = Box<dyn FnMut(usize, &mut String) -> Result<()> + 'a>;
+pub(crate) type Printer<'a> = Box<dyn FnMut(usize, &mut String) -> Result<()> + 'a>;
 
 /// Nested values are printed as JSON.
-fn printer<'a>(
+pub(crate) fn printer<'a>(
     field: &'a FieldRef,
     array: &'a ArrayRef,
     options: &'a EncoderOptions,

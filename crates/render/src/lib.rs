@@ -3,13 +3,16 @@
 mod cells;
 mod csv;
 mod json;
+mod parquet;
+pub mod postgres;
 mod stream;
 mod values;
 
 pub use cells::each_row;
 pub use csv::csv;
 pub use json::{exact_json_lines, json_arrays, json_lines};
-pub use stream::arrow_stream;
+pub use parquet::parquet;
+pub use stream::{arrow_stream, plain_batch, plain_schema};
 pub use values::JSON_MARK;
 
 pub type Batches<'a> = &'a mut dyn Iterator<Item = anyhow::Result<arrow::array::RecordBatch>>;

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
+use axum::{Extension, Json};
 use futures::executor::block_on;
-use penstock_engine::{Engine, Parcel, Receipt, Refusal, is_quick};
+use penstock_engine::{Credential, Engine, Parcel, Receipt, Refusal, is_quick};
+use penstock_project::Name;
 use penstock_wire::bundle;
 
-use crate::Shared;
 use crate::failure::{Code, Failure};
+use crate::http::Shared;
 use crate::posted::{self, Posted};
 
 const SMALL_BUNDLE_BYTES: usize = 8 << 10;
@@ -19,15 +20,26 @@ const SMALL_BUNDLE_BYTES: usize = 8 << 10;
 pub(crate) async fn receive(
     State(shared): State<Arc<Shared>>,
     Path(table): Path<String>,
+    Extension(credential): Extension<Credential>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Receipt>, Failure> {
+    let rights = shared.engine().rights(&credential)?;
+    if !rights.writes(&Name::parse(&table)) {
+        return Err(Failure::new(
+            Code::Forbidden,
+            format!("this token may not write to `{table}`"),
+        ));
+    }
     let (posted, share) = posted::read(&headers, body, &shared.bodies).await?;
-    let (mut engine, share) = (shared.service.engine(), Arc::new(share));
+    let (mut engine, share) = (shared.engine(), Arc::new(share));
     loop {
         match ingest(&engine, &table, (posted.clone(), share.clone())).await? {
             Ok(receipt) => return Ok(Json(receipt)),
-            Err(Refusal::Closed) => engine = shared.service.engine_after(&engine).await,
+            Err(Refusal::Closed) => engine = shared.service().engine_after(&engine).await,
+            Err(Refusal::UnknownTable(_)) if !rights.knows_all_names() => {
+                return Err(Failure::unknown_table(&table));
+            }
             Err(refusal) => return Err(explain(refusal, &engine)),
         }
     }

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use penstock_engine::Fault;
 use penstock_wire::Refused;
 use serde_json::json;
 
@@ -80,9 +81,29 @@ impl Failure {
         Refused { parcel, status: status.as_u16(), code: code.into(), error: self.message }
     }
 
+    /// It suggests no other name.
+    pub fn unknown_table(table: &str) -> Self {
+        Failure::new(Code::NotFound, format!("unknown table `{table}`"))
+    }
+
     pub fn internal(error: impl Display) -> Self {
         tracing::error!("a request failed: {error:#}");
         Failure::new(Code::Internal, error)
+    }
+}
+
+/// Of a query, or of the check of its caller.
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        let code = match Fault::of(&error) {
+            Fault::BadReport => Code::Invalid,
+            Fault::Unauthenticated => Code::Unauthorized,
+            Fault::Forbidden => Code::Forbidden,
+            Fault::Busy => Code::TooManyQueries,
+            Fault::Timeout | Fault::Cancelled => Code::Timeout,
+            _ => Code::QueryFailed,
+        };
+        Failure::new(code, error)
     }
 }
 

@@ -1,114 +1,132 @@
-//! The HTTP endpoints, and who may call them.
+//! HTTP, PostgreSQL's protocol and Flight SQL, and who may call them.
 
 mod body;
 mod events;
 mod failure;
+mod flight;
 mod guard;
+mod http;
 mod listen;
+mod parameters;
 mod posted;
+mod postgres;
+mod queries;
 mod relay;
 mod schemas;
 mod sql;
 
-use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use axum::extract::{Request, State};
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Router, middleware};
+use anyhow::Result;
+use axum::Router;
 use penstock_engine::Service;
-use penstock_project::HttpSettings;
+use penstock_project::Listeners;
 use penstock_relay::Relay;
-use penstock_wire::METRICS_MEDIA_TYPE;
 use tokio::runtime::Runtime;
-use tokio::sync::Semaphore;
-use tokio::task::JoinHandle;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use failure::{Code, Failure};
-use guard::Guard;
-use listen::Listener;
+use listen::{Listener, Protocol};
+use queries::Queries;
 
-const EVENTS_PATH: &str = "/v1/tables/{table}/events";
 /// How long requests under way get to finish when the server stops.
 const DRAIN: Duration = Duration::from_secs(10);
 
-/// An address that is bound, but does not answer yet.
+/// Addresses that are bound, but do not answer yet.
 pub struct Door {
-    listener: Listener,
-    guard: Guard,
+    http: Listener,
+    postgres: Option<Listener>,
+    flight: Option<Listener>,
 }
 
 pub struct Server {
     pub url: String,
     stopping: CancellationToken,
-    listening: JoinHandle<()>,
+    listening: JoinSet<()>,
     runtime: Runtime,
-}
-
-struct Shared {
-    service: Arc<Service>,
-    guard: Guard,
-    /// In bytes.
-    bodies: Arc<Semaphore>,
-    queries: Arc<Semaphore>,
 }
 
 impl Door {
     /// Paths in `settings` are relative to `root`.
-    pub fn open(settings: &HttpSettings, root: &Path) -> Result<Self> {
-        let addresses: Vec<SocketAddr> =
-            std::net::ToSocketAddrs::to_socket_addrs(&settings.address)
-                .with_context(|| {
-                    format!("`{}` is not an address such as 127.0.0.1:4141", settings.address)
-                })?
-                .collect();
-        let guard = Guard::new(settings, &addresses)?;
-        Ok(Door { listener: Listener::bind(&addresses, settings, root)?, guard })
+    pub fn open(settings: &Listeners, has_roles: bool, root: &Path) -> Result<Self> {
+        let given = [
+            (Protocol::Http, Some(&settings.http)),
+            (Protocol::Postgres, settings.postgres.as_ref()),
+            (Protocol::Flight, settings.flight.as_ref()),
+        ];
+        // Nothing is bound before every address is known to be guarded.
+        let [http, postgres, flight] = given.map(|(protocol, address)| {
+            address.map(|it| listen::Address::new(protocol, it, settings, has_roles)).transpose()
+        });
+        let (http, postgres, flight) = (http?.expect("it is given"), postgres?, flight?);
+        let bind = |it| Listener::bind(it, settings, root);
+        Ok(Door {
+            http: bind(http)?,
+            postgres: postgres.map(bind).transpose()?,
+            flight: flight.map(bind).transpose()?,
+        })
     }
 
     pub fn serve(self, service: Arc<Service>, threads: usize) -> Result<Server> {
-        let [bodies, queries] =
-            [body::MAX_BYTES_IN_TRANSIT, sql::MAX_RUNNING].map(|it| Arc::new(Semaphore::new(it)));
-        let shared = Arc::new(Shared { service, guard: self.guard, bodies, queries });
         // A blocking thread decodes a request, and then waits for its sync.
-        Server::start(self.listener, routes(shared), threads, 2 * threads + 2)
+        let mut server = Server::new(&self.http, threads, 2 * threads + 2)?;
+        let queries = Queries { service, runtime: server.runtime.handle().clone() };
+        if let Some(listener) = self.postgres {
+            tracing::info!(address = %listener.address()?, "postgres listening");
+            let shared = Arc::new(postgres::Shared::new(queries.clone(), listener.guard.clone()));
+            server.listen(listener, move |stream, tls, stopping| {
+                postgres::converse(stream, tls, stopping, shared.clone())
+            })?;
+        }
+        if let Some(listener) = self.flight {
+            tracing::info!(address = %listener.address()?, "flight listening");
+            let flight = Arc::new(flight::Flight::new(queries.clone(), listener.guard.clone()));
+            server.listen(listener, move |stream, tls, stopping| {
+                flight::converse(stream, tls, stopping, flight.clone())
+            })?;
+        }
+        let routes = http::routes(queries, self.http.guard.clone());
+        server.with_http(self.http, routes)
     }
 
     pub fn relay(self, relay: Arc<Relay>, threads: usize) -> Result<Server> {
-        Server::start(
-            self.listener,
-            relay::routes(relay, self.guard),
-            threads,
-            relay::MAX_UNDER_WAY,
-        )
+        let routes = relay::routes(relay, self.http.guard.clone());
+        Server::new(&self.http, threads, relay::MAX_UNDER_WAY)?.with_http(self.http, routes)
     }
 }
 
 impl Server {
-    fn start(
-        listener: Listener,
-        routes: Router,
-        threads: usize,
-        blocking_threads: usize,
-    ) -> Result<Self> {
+    fn new(http: &Listener, threads: usize, blocking_threads: usize) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads)
             .max_blocking_threads(blocking_threads)
             .enable_all()
             .build()?;
-        let (url, stopping) = (listener.url()?, CancellationToken::new());
-        let accepting = {
-            let _context = runtime.enter();
-            listener.accept(routes, stopping.clone())?
-        };
-        Ok(Server { url, stopping, listening: runtime.spawn(accepting), runtime })
+        Ok(Server {
+            url: http.url()?,
+            stopping: CancellationToken::new(),
+            listening: JoinSet::new(),
+            runtime,
+        })
+    }
+
+    fn listen<F: Future<Output = ()> + Send + 'static>(
+        &mut self,
+        listener: Listener,
+        converse: impl listen::Converse<F>,
+    ) -> Result<()> {
+        let _context = self.runtime.enter();
+        self.listening.spawn(listener.accept(converse, self.stopping.clone())?);
+        Ok(())
+    }
+
+    fn with_http(mut self, listener: Listener, routes: Router) -> Result<Self> {
+        self.listen(listener, move |stream, tls, stopping| {
+            http::converse(stream, tls, stopping, routes.clone())
+        })?;
+        Ok(self)
     }
 
     /// Catches SIGTERM and SIGINT from now on. The result blocks until one comes, or its
@@ -129,66 +147,9 @@ impl Server {
     pub fn drain(&mut self) {
         self.stopping.cancel();
         self.runtime.block_on(async {
-            if tokio::time::timeout(DRAIN, &mut self.listening).await.is_err() {
-                self.listening.abort();
-            }
+            let all = async { while self.listening.join_next().await.is_some() {} };
+            let _ = tokio::time::timeout(DRAIN, all).await;
+            self.listening.abort_all();
         });
     }
-}
-
-fn routes(shared: Arc<Shared>) -> Router {
-    let openapi = async || ([(CONTENT_TYPE, "application/json")], include_str!("../openapi.json"));
-    let routes = Router::new()
-        .route(EVENTS_PATH, post(events::receive))
-        .route("/v1/tables/{table}/schemas", get(schemas::list))
-        .route("/v1/tables/{table}/schemas/{version}", get(schemas::export))
-        .route("/v1/sql", post(sql::answer))
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
-        .route("/openapi.json", get(openapi));
-    with_fallbacks(routes, "no such endpoint; /openapi.json lists them")
-        .layer(middleware::from_fn_with_state(shared.clone(), guarded))
-        .with_state(shared)
-}
-
-fn with_fallbacks<S: Clone + Send + Sync + 'static>(
-    routes: Router<S>,
-    missing: &'static str,
-) -> Router<S> {
-    routes
-        .fallback(async move || Failure::new(Code::NotFound, missing))
-        .method_not_allowed_fallback(async || {
-            Failure::new(Code::WrongMethod, "this endpoint takes another method")
-        })
-}
-
-async fn guarded(
-    State(shared): State<Arc<Shared>>,
-    request: Request,
-    next: middleware::Next,
-) -> Response {
-    let response = match shared.guard.check(&request) {
-        Ok(()) => next.run(request).await,
-        Err(failure) => failure.into_response(),
-    };
-    if let Some(code) = response.extensions().get::<Code>()
-        && let Ok(metrics) = shared.service.engine().metrics()
-    {
-        metrics.count_refusal(code.name());
-    }
-    response
-}
-
-async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
-    match shared.service.is_ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "catching up with the files\n"),
-    }
-}
-
-async fn metrics(State(shared): State<Arc<Shared>>) -> Result<impl IntoResponse, Failure> {
-    let text = tokio::task::spawn_blocking(move || shared.service.engine().metrics_text()).await;
-    let text = text.map_err(Failure::internal)?.map_err(Failure::internal)?;
-    Ok(([(CONTENT_TYPE, METRICS_MEDIA_TYPE)], text))
 }

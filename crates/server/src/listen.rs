@@ -1,19 +1,13 @@
 //! Connections: TLS, their number, their time limits, and how they end.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use axum::Router;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use penstock_project::HttpSettings;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use penstock_project::Listeners;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -21,51 +15,109 @@ use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
+use crate::guard::Guard;
+
 const MAX_CONNECTIONS: u64 = 4096;
-/// For a handshake, and for a request's headers. It also ends idle connections.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
-const LINGER: Duration = Duration::from_secs(5);
+/// For a handshake, and for a request's headers. It also ends idle HTTP connections.
+pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
+
+pub(crate) type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
+/// Serves one connection, which should end soon after its token is cancelled.
+pub(crate) trait Converse<F>:
+    Fn(TcpStream, Option<TlsAcceptor>, CancellationToken) -> F + Send + 'static
+{
+}
+impl<F, T: Fn(TcpStream, Option<TlsAcceptor>, CancellationToken) -> F + Send + 'static> Converse<F>
+    for T
+{
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Protocol {
+    Http,
+    Postgres,
+    Flight,
+}
+
+pub(crate) struct Address {
+    protocol: Protocol,
+    given: String,
+    resolved: Vec<SocketAddr>,
+    guard: Guard,
+}
+
+impl Address {
+    pub fn new(
+        protocol: Protocol,
+        given: &str,
+        settings: &Listeners,
+        has_roles: bool,
+    ) -> Result<Self> {
+        let resolved = given
+            .to_socket_addrs()
+            .with_context(|| format!("`{given}` is not an address such as 127.0.0.1:4141"))?;
+        let resolved = Vec::from_iter(resolved);
+        Ok(Address {
+            protocol,
+            given: given.into(),
+            guard: Guard::new(settings, has_roles, &resolved)?,
+            resolved,
+        })
+    }
+}
 
 pub(crate) struct Listener {
+    pub guard: Guard,
+    protocol: Protocol,
     socket: std::net::TcpListener,
     tls: Option<TlsAcceptor>,
 }
 
 impl Listener {
-    pub fn bind(addresses: &[SocketAddr], settings: &HttpSettings, root: &Path) -> Result<Self> {
+    pub fn bind(
+        Address { protocol, given, resolved, guard }: Address,
+        settings: &Listeners,
+        root: &Path,
+    ) -> Result<Self> {
         let tls = match (&settings.tls_certificate, &settings.tls_key) {
             (None, None) => None,
             (Some(certificate), Some(key)) => {
-                Some(acceptor(&root.join(certificate), &root.join(key))?)
+                Some(acceptor(&root.join(certificate), &root.join(key), protocol)?)
             }
             _ => bail!("`tls_certificate` and `tls_key` must be set together"),
         };
-        let socket = std::net::TcpListener::bind(addresses).with_context(|| {
-            format!("cannot listen on {}; choose another address with --http", settings.address)
+        let flag = ["http", "postgres", "flight"][protocol as usize];
+        let socket = std::net::TcpListener::bind(&resolved[..]).with_context(|| {
+            format!("cannot listen on {given}; choose another address with --{flag}")
         })?;
         socket.set_nonblocking(true)?;
-        Ok(Listener { socket, tls })
+        Ok(Listener { guard, protocol, socket, tls })
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        Ok(self.socket.local_addr()?)
     }
 
     pub fn url(&self) -> Result<String> {
-        Ok(format!(
-            "http{}://{}",
-            if self.tls.is_some() { "s" } else { "" },
-            self.socket.local_addr()?
-        ))
+        Ok(format!("http{}://{}", if self.tls.is_some() { "s" } else { "" }, self.address()?))
     }
 
     /// Ends once `stopping` is cancelled and the last connection has closed.
-    pub fn accept(
+    pub fn accept<F: Future<Output = ()> + Send + 'static>(
         self,
-        routes: Router,
+        converse: impl Converse<F>,
         stopping: CancellationToken,
-    ) -> Result<impl Future<Output = ()>> {
-        // Half of the files that may be open are left for the lake and the log.
+    ) -> Result<impl Future<Output = ()> + Send + 'static> {
+        // HTTP may take half of the open files, and the others an eighth each. The lake and the log
+        // need the rest.
         let most =
             (rlimit::increase_nofile_limit(4 * MAX_CONNECTIONS)? / 2).min(MAX_CONNECTIONS) as usize;
+        let most = if self.protocol == Protocol::Http { most } else { most / 4 };
         let socket = TcpListener::from_std(self.socket)?;
         Ok(async move {
             let mut connections = JoinSet::new();
@@ -82,16 +134,7 @@ impl Listener {
                     continue;
                 };
                 let _ = stream.set_nodelay(true);
-                let (tls, routes, stopping) =
-                    (self.tls.clone(), routes.clone(), stopping.child_token());
-                connections.spawn(async move {
-                    let Some(tls) = tls else { return converse(stream, routes, stopping).await };
-                    let handshake =
-                        stopping.run_until_cancelled(timeout(HEAD_TIMEOUT, tls.accept(stream)));
-                    if let Some(Ok(Ok(stream))) = handshake.await {
-                        converse(stream, routes, stopping).await;
-                    }
-                });
+                connections.spawn(converse(stream, self.tls.clone(), stopping.child_token()));
             }
             drop(socket);
             while connections.join_next().await.is_some() {}
@@ -99,35 +142,18 @@ impl Listener {
     }
 }
 
-async fn converse(
-    mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    routes: Router,
-    stopping: CancellationToken,
-) {
-    let ended = {
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-        let mut connection = pin!(
-            http.serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(routes))
-        );
-        match stopping.run_until_cancelled(connection.as_mut()).await {
-            Some(ended) => ended,
-            None => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
-            }
-        }
-    };
-    // Closing with a refused body unread would reset the connection, and hide the answer.
-    if ended.is_ok() {
-        let mut nowhere = tokio::io::sink();
-        stopping
-            .run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut stream, &mut nowhere)))
-            .await;
-    }
+/// With TLS, if the server has it.
+pub(crate) async fn secure(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    stopping: &CancellationToken,
+) -> Option<Stream> {
+    let Some(tls) = tls else { return Some(Either::Left(stream)) };
+    let handshake = stopping.run_until_cancelled(timeout(HEAD_TIMEOUT, tls.accept(stream)));
+    Some(Either::Right(handshake.await?.ok()?.ok()?.into()))
 }
 
-fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+fn acceptor(certificate: &Path, key: &Path, protocol: Protocol) -> Result<TlsAcceptor> {
     let chain: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(&fs_err::read(certificate)?).collect();
     let chain = chain.ok().filter(|chain| !chain.is_empty());
@@ -141,5 +167,7 @@ fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key);
-    Ok(Arc::new(config.context("`tls_certificate` and `tls_key` cannot be used")?).into())
+    let mut config = config.context("`tls_certificate` and `tls_key` cannot be used")?;
+    config.alpn_protocols.extend((protocol == Protocol::Flight).then(|| b"h2".into()));
+    Ok(Arc::new(config).into())
 }

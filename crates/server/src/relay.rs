@@ -13,10 +13,11 @@ use penstock_relay::{Load, Relay};
 use penstock_wire::{METRICS_MEDIA_TYPE, Parcel, Receipt};
 use tokio::sync::Semaphore;
 
+use crate::body;
 use crate::failure::{Code, Failure};
 use crate::guard::Guard;
+use crate::http::{EVENTS_PATH, with_fallbacks};
 use crate::posted::{self, Posted};
-use crate::{EVENTS_PATH, body, with_fallbacks};
 
 /// Each request has a thread while it waits for upstream or the spool.
 pub(crate) const MAX_UNDER_WAY: usize = 256;
@@ -30,8 +31,9 @@ struct Shared {
 pub(crate) fn routes(relay: Arc<Relay>, guard: Guard) -> Router {
     let guarded = async |State(guard): State<Arc<Guard>>,
                          request: Request,
-                         next: middleware::Next| match guard.check(&request) {
-        Ok(()) => next.run(request).await,
+                         next: middleware::Next| match guard.check(&request, None)
+    {
+        Ok(_) => next.run(request).await,
         Err(failure) => failure.into_response(),
     };
     let metrics = async |State(shared): State<Shared>| {

@@ -6,6 +6,7 @@ mod commit;
 mod compact;
 mod cut;
 mod delta;
+mod document;
 mod encode;
 mod extras;
 mod file;
@@ -24,6 +25,7 @@ mod writer;
 
 pub use commit::Commit;
 pub use compact::{Merge, Merged};
+pub use document::{read_json, write_json};
 pub use extras::Extras;
 pub use file::DataFile;
 pub use lake::{Held, Lake};

@@ -16,6 +16,7 @@ use penstock_timeline::{Bucket, Instant, TimeMap, Zone};
 
 use crate::analysis::Lineage;
 use crate::audit::Audits;
+use crate::rollup::Rollup;
 use crate::script::Step;
 use crate::{Materialized, Scan, ViewTime};
 use identity::{Expansion, PlainViews};
@@ -99,6 +100,9 @@ fn materialize(
             description: view.comment.clone(),
             ..TableSpec::new(schema, named_time.map(|(name, _)| name))
         },
+        rollup: (step.is_none() && view.ignore_changes.is_none())
+            .then(|| Rollup::of(session, &plan, time))
+            .flatten(),
         time,
         scans,
         retention: view.retention.clone(),

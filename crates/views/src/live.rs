@@ -3,7 +3,6 @@
 
 mod merging;
 mod partials;
-mod wanted;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,10 +23,10 @@ use penstock_timeline::{Instant, Range, RangeSet};
 pub use partials::Partials;
 
 use crate::slices::{self, Limit};
-use crate::{Materialized, Scan, Schedule, Standings};
+use crate::{Materialized, Scan, Schedule, Standings, wanted};
 
 /// Each range is a branch of the plan. Past this many, the narrowest gaps are computed too.
-const MAX_RANGES: usize = 6;
+pub(crate) const MAX_RANGES: usize = 6;
 
 pub struct Live<'a> {
     session: &'a Session,
@@ -56,6 +55,11 @@ impl<'a> Live<'a> {
             live.views.insert(&view.name, (view, schedule));
         }
         live
+    }
+
+    /// With its inputs read live.
+    pub fn schedule(&self, view: &Name) -> &Schedule {
+        &self.views[view].1
     }
 
     /// Optimises `plan`, and writes out each live view for the times that are asked of it.
@@ -151,7 +155,7 @@ impl<'a> Live<'a> {
     }
 }
 
-fn has_subquery(expr: &Expr) -> bool {
+pub(crate) fn has_subquery(expr: &Expr) -> bool {
     use Expr::{Exists, InSubquery, OuterReferenceColumn, ScalarSubquery, SetComparison};
     let is_one = |expr: &Expr| {
         Ok(matches!(

@@ -9,6 +9,7 @@ use penstock_store::{Previous, Snapshot, TableSpec, ViewState};
 use penstock_timeline::{Bucket, Instant, Period, Range, RangeSet, TimeMap};
 
 use crate::audit::Audits;
+use crate::rollup::Rollup;
 use crate::script::Step;
 
 pub struct Materialized {
@@ -25,6 +26,7 @@ pub struct Materialized {
     pub(crate) plan: LogicalPlan,
     pub(crate) audits: Audits,
     pub(crate) step: Option<Step>,
+    pub(crate) rollup: Option<Rollup>,
     /// The tables of events beneath it, through any views between.
     pub(crate) origins: Vec<(Name, TimeMap)>,
 }
@@ -90,6 +92,11 @@ impl Materialized {
 
     pub(crate) fn leaves_events_out(&self) -> bool {
         self.final_after.is_some() || self.rebuild_from.is_some()
+    }
+
+    /// The table or view whose aggregates this one can answer.
+    pub fn rolls_up(&self) -> Option<&Name> {
+        self.rollup.as_ref().map(|_| &self.scans[0].input)
     }
 
     pub fn is_script(&self) -> bool {

@@ -6,7 +6,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue};
 use datafusion::datasource::provider_as_source;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableScan, ident, lit};
 use penstock_project::Name;
 use penstock_query::StoredTable;
 use penstock_store::{Pinned, Snapshot};
@@ -175,5 +175,15 @@ pub(crate) fn condition(schema: &DFSchema, time: Option<usize>, range: Range, zo
         Range::NULL => column().is_null(),
         Range { start: NULL_TIME, .. } => column().is_null().or(real),
         _ => real,
+    }
+}
+
+/// A view's stored rows in `range`. In order, the NULL time comes first.
+pub fn published(snapshot: &Arc<Snapshot>, range: Range, in_order: bool) -> Result<LogicalPlan> {
+    let (rows, time) = (StoredTable::scan_of(snapshot.clone())?, snapshot.spec.time_position());
+    let within = condition(rows.schema(), time, range, snapshot.lake.zone);
+    match snapshot.spec.time.as_ref().filter(|_| in_order) {
+        Some(time) => rows.filter(within)?.sort([ident(time).sort(true, true)])?.build(),
+        None => rows.filter(within)?.build(),
     }
 }

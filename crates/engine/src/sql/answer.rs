@@ -1,28 +1,32 @@
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::DataFusionError;
 use penstock_ingest::RejectNote;
-use penstock_query::{FileRejects, Rows, is_out_of_memory, message};
+use penstock_query::{FileRejects, is_out_of_memory, is_storage_failure, message};
 use penstock_store::Snapshot;
 
-use crate::history::Stopwatch;
-use crate::writer::Custody;
-use crate::{Caller, Open, Time};
+use super::cache::Filling;
+use super::planning::Reading;
+use super::record::Record;
+use crate::{Fault, Open, Time};
+
+type Batches = Box<dyn Iterator<Item = Result<RecordBatch, DataFusionError>> + Send>;
 
 /// A query's rows, computed as they are read.
 pub struct Answer {
     pub schema: SchemaRef,
     /// Everything that the query reads is there up to this time.
     pub complete_through: Option<Time>,
-    pub(super) first: Option<RecordBatch>,
-    pub(super) rest: Rows,
+    pub(super) batches: Batches,
+    pub(super) reading: Arc<Reading>,
+    pub(super) is_cached: bool,
+    pub(super) filling: Option<Filling>,
     pub(super) caveats: Vec<Caveat>,
     pub(super) file_rejects: FileRejects,
-    pub(super) entry: Option<LogEntry>,
+    pub(super) record: Option<Record>,
     /// Keeps vacuum from the files that are being read.
     pub(super) _pins: Vec<Arc<Snapshot>>,
 }
@@ -35,6 +39,23 @@ pub enum Caveat {
 }
 
 impl Answer {
+    pub(super) fn new(schema: SchemaRef, batches: Batches, reading: Arc<Reading>) -> Self {
+        let (complete_through, is_cached, filling, caveats, file_rejects, record, _pins) =
+            Default::default();
+        Answer {
+            schema,
+            complete_through,
+            batches,
+            reading,
+            is_cached,
+            filling,
+            caveats,
+            file_rejects,
+            record,
+            _pins,
+        }
+    }
+
     /// Complete once the rows have been read.
     pub fn into_caveats(mut self) -> Vec<Caveat> {
         let rejects = self.file_rejects.take().into_iter();
@@ -47,61 +68,38 @@ impl Iterator for Answer {
     type Item = Result<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let next =
-            self.first.take().map(Ok).or_else(|| Some(self.rest.next()?.map_err(query_error)));
-        match (&next, self.entry.as_mut()) {
-            (Some(Ok(batch)), Some(entry)) => entry.rows += batch.num_rows() as u64,
-            (ended, _) => {
-                let error = ended.as_ref().and_then(|it| it.as_ref().err());
-                self.entry.take().into_iter().for_each(|entry| entry.end(error));
+        let next = match &self.record {
+            Some(record) => record.meter.during(|| self.batches.next()),
+            None => self.batches.next(),
+        };
+        let filling = self.filling.take();
+        match next {
+            Some(Ok(batch)) => {
+                self.filling = filling.and_then(|it| it.with(&batch));
+                self.record.iter_mut().for_each(|it| it.rows += batch.num_rows() as u64);
+                Some(Ok(batch))
+            }
+            Some(Err(error)) => Some(Err(self
+                .record
+                .take()
+                .into_iter()
+                .fold(query_error(error), |error, it| it.fail(error)))),
+            None => {
+                filling.into_iter().for_each(Filling::finish);
+                self.record.take().into_iter().for_each(Record::succeed);
+                None
             }
         }
-        next
     }
 }
 
 pub(super) fn query_error(error: DataFusionError) -> anyhow::Error {
-    match is_out_of_memory(&error) {
-        true => anyhow!("the query needs more memory than `query_memory` in penstock.toml allows"),
-        false => anyhow!(message(&error)),
-    }
-}
-
-/// A query's row in `system.queries`, which is added when this is dropped.
-pub(super) struct LogEntry {
-    pub custody: Arc<Custody>,
-    pub started: Stopwatch,
-    pub caller: Caller,
-    pub sql: String,
-    pub rows: u64,
-    /// `None` if it did not run to its end.
-    pub outcome: Option<Result<(), String>>,
-}
-
-impl LogEntry {
-    pub fn end(mut self, error: Option<&anyhow::Error>) {
-        let outcome = error.map_or(Ok(()), |error| Err(format!("{error:#}")));
-        self.outcome = Some(outcome).filter(|it| it.is_ok() || !self.caller.stop.is_cancelled());
-    }
-}
-
-impl Drop for LogEntry {
-    fn drop(&mut self) {
-        let (outcome, error) = match &self.outcome {
-            Some(Ok(())) => ("ok", None),
-            Some(Err(error)) => ("failed", Some(error.as_str())),
-            None if self.caller.deadline.is_some_and(|it| it <= Instant::now()) => {
-                ("timeout", None)
-            }
-            None => ("cancelled", None),
-        };
-        self.custody.note_query(
-            &self.started,
-            self.caller.interface,
-            &self.sql,
-            self.rows,
-            outcome,
-            error,
-        );
+    if is_out_of_memory(&error) {
+        let setting = "`query_memory` in penstock.toml, or its role's `memory`,";
+        Fault::OutOfMemory.error(format!("the query needs more memory than {setting} allows"))
+    } else if is_storage_failure(&error) {
+        Fault::Storage.error(message(&error))
+    } else {
+        anyhow!(message(&error))
     }
 }

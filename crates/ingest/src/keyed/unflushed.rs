@@ -13,7 +13,7 @@ use crate::PinnedTable;
 
 /// Changes as they came, and what they were found to do.
 pub struct Unflushed {
-    chunks: Vec<Arc<Chunk>>,
+    pub chunks: Vec<Arc<Chunk>>,
     /// `NAME_changes` and `NAME`, at each [`Detail`].
     applied: [Mutex<Option<[Pinned; 2]>>; 2],
 }

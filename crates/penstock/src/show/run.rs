@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use penstock_engine::{Chore, LoadReport, RunReport, Span, TableRun, ViewRun};
+use penstock_engine::{Chore, LoadReport, RunReport, SinkRun, Span, TableRun, ViewRun};
 use penstock_timeline::{NULL_TIME, Range, RangeSet, Zone};
 
 use super::{audit, count, expiry, labelled, number, open_intervals, spans, text};
@@ -10,7 +10,9 @@ pub fn run(report: &RunReport, zone: Zone, took: Duration, follows_work: bool) -
     let tables = report.tables.iter().map(|table| (&table.name, table_lines(table)));
     let views = report.views.iter().map(|view| (&view.name, view_lines(view, zone)));
     let chores = report.chores.iter().map(|chore| (&chore.name, chore_lines(chore, zone)));
-    let busy = tables.chain(views).chain(chores).filter(|(_, lines)| !lines.is_empty());
+    let sinks = report.sinks.iter().map(|sink| (&sink.label, sink_lines(sink)));
+    let busy =
+        tables.chain(views).chain(sinks).chain(chores).filter(|(_, lines)| !lines.is_empty());
     let busy: Vec<_> = busy.map(|(name, lines)| (name, lines.join("\n"))).collect();
     let mut all: Vec<String> = labelled(&busy).collect();
     all.extend(report.pause.clone());
@@ -39,6 +41,13 @@ pub fn load(table: &str, report: &LoadReport) -> String {
         lines if lines.is_empty() => format!("{table}: nothing new to load"),
         lines => format!("{table}: {lines}"),
     }]))
+}
+
+fn sink_lines(sink: &SinkRun) -> Vec<String> {
+    match &sink.delivered {
+        Ok(rows) => rows.iter().map(|it| format!("delivered {}", count(*it, "row"))).collect(),
+        Err(error) => vec![format!("error: {error:#}")],
+    }
 }
 
 /// Compaction and vacuum change no row, so they are not news.

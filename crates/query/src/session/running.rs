@@ -13,7 +13,7 @@ use penstock_ingest::{Batches, Sorter};
 use penstock_store::Snapshot;
 use tokio::runtime::Handle;
 
-use crate::{Session, StoredTable, conform};
+use crate::{Session, StoredTable, conform, fence};
 
 pub type Stop = tokio_util::sync::CancellationToken;
 
@@ -45,7 +45,9 @@ impl Session {
 
     pub fn optimize(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         self.check_stop()?;
-        self.state().optimize(plan)
+        let state = self.state();
+        let passed = fence::let_through(state.optimize(plan)?)?;
+        if passed.transformed { state.optimize(&passed.data) } else { Ok(passed.data) }
     }
 
     pub fn check_stop(&self) -> Result<()> {

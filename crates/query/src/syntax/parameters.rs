@@ -4,23 +4,93 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
-use datafusion::sql::sqlparser::ast::{Array, Expr, Statement, Value, visit_expressions_mut};
-use penstock_project::{Diagnostic, Site};
+use datafusion::sql::sqlparser::ast::{
+    Array, Expr, Value, Visit, VisitMut, visit_expressions, visit_expressions_mut,
+};
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::Span;
+use penstock_project::{Diagnostic, Site, SqlDialect};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-/// JSON values, by the name that follows the `$`.
-pub type Parameters = BTreeMap<String, Box<RawValue>>;
+/// By the name that follows the `$`.
+pub type Parameters = BTreeMap<String, Parameter>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Parameter {
+    pub json: Box<RawValue>,
+    /// The SQL type to cast it to, or each of its elements. Text that is cast to BYTEA is hexadecimal.
+    pub cast: Option<String>,
+}
+
+impl From<Box<RawValue>> for Parameter {
+    fn from(json: Box<RawValue>) -> Self {
+        Parameter { json, cast: None }
+    }
+}
+
+impl Parameter {
+    pub fn new(value: &impl Serialize, cast: Option<&str>) -> Self {
+        let json = serde_json::value::to_raw_value(value).expect("a value that JSON can hold");
+        Parameter { json, cast: cast.map(String::from) }
+    }
+
+    fn to_expr(&self) -> Option<Expr> {
+        let value = literal(&self.json, true)?;
+        let Some(kind) = self.cast.as_deref() else { return Some(value) };
+        let element = |value| match kind {
+            "BYTEA" => filled("decode(CAST($1 AS TEXT), 'hex')", value),
+            _ => filled(&format!("CAST($1 AS {kind})"), value),
+        };
+        match value {
+            Expr::Array(Array { elem, named }) if !elem.is_empty() => Some(Expr::Array(Array {
+                elem: elem.into_iter().map(element).collect::<Option<_>>()?,
+                named,
+            })),
+            Expr::Array(_) => filled(&format!("CAST($1 AS {kind}[])"), value),
+            _ => element(value),
+        }
+    }
+}
+
+fn filled(template: &str, value: Expr) -> Option<Expr> {
+    let mut expr =
+        Parser::new(&SqlDialect).try_with_sql(template).and_then(|mut it| it.parse_expr()).ok()?;
+    let _ = visit_expressions_mut(&mut expr, |part| {
+        if placeholder(part).is_none() {
+            return ControlFlow::Continue(());
+        }
+        *part = value.clone();
+        ControlFlow::Break(())
+    });
+    Some(expr)
+}
+
+fn placeholder(expr: &Expr) -> Option<(&str, Span)> {
+    match expr {
+        Expr::Value(it) if let Value::Placeholder(name) = &it.value => Some((name, it.span)),
+        _ => None,
+    }
+}
+
+pub fn parameter_names(syntax: &impl Visit) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    let _ = visit_expressions(syntax, |expr| {
+        names.extend(placeholder(expr).map(|(name, _)| name[1..].to_owned()));
+        ControlFlow::<()>::Continue(())
+    });
+    names
+}
 
 pub fn bind(
-    statement: &mut Statement,
+    statement: &mut impl VisitMut,
     parameters: &Parameters,
     site: &Site,
 ) -> Result<(), Diagnostic> {
     let mut unused: BTreeSet<&str> = parameters.keys().map(String::as_str).collect();
     let outcome = visit_expressions_mut(statement, |expr| {
-        let Expr::Value(value) = expr else { return ControlFlow::Continue(()) };
-        let Value::Placeholder(name) = &value.value else { return ControlFlow::Continue(()) };
-        let site = site.narrow(value.span);
+        let Some((name, span)) = placeholder(expr) else { return ControlFlow::Continue(()) };
+        let site = site.narrow(span);
         let Some(given) = parameters.get(&name[1..]) else {
             let help = "give `params` as an array for $1, $2 and so on, or as an object for $name";
             return ControlFlow::Break(
@@ -28,7 +98,7 @@ pub fn bind(
             );
         };
         unused.remove(&name[1..]);
-        match literal(given, true) {
+        match given.to_expr() {
             Some(literal) => *expr = literal,
             None => {
                 let what = "null, true, false, a number, text, or an array of those";

@@ -37,11 +37,11 @@ pub(super) struct Output {
     _reader: DropGuard,
 }
 
-pub(super) fn open(stop: &Stop) -> (Pipe, Output) {
+pub(super) fn open(stop: &Stop, wanted: DropGuard) -> (Pipe, Output) {
     let (pieces, ending) = (mpsc::channel(2), oneshot::channel());
     let unsent = RefCell::new((Vec::new(), Instant::now()));
     let pipe = Pipe { unsent, pieces: pieces.0, ending: ending.0, stop: stop.clone() };
-    (pipe, Output { pieces: pieces.1, ending: ending.1, _reader: stop.clone().drop_guard() })
+    (pipe, Output { pieces: pieces.1, ending: ending.1, _reader: wanted })
 }
 
 impl Pipe {
