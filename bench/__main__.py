@@ -14,6 +14,7 @@ from bench.cases import (
     NEED_PRODUCER,
     NEED_RSYSLOG,
     OPT_IN,
+    QUERYING,
 )
 from bench.check import Disagreement
 from bench.database import DatabaseError
@@ -46,7 +47,7 @@ def arguments() -> argparse.Namespace:
         default=1.0,
         help="multiplies the seconds, open rows and commits of the server's cases, the bytes of "
         "`script`, the views of `plan`, the seconds of the agent's and relay's cases, and "
-        "every size of those of --capturing (default: 1)",
+        "every size of those of --capturing and --querying (default: 1)",
     )
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument(
@@ -70,6 +71,13 @@ def arguments() -> argparse.Namespace:
         action="store_const",
         const=list(CAPTURING),
         help=f"the cases of keyed tables and PostgreSQL: {', '.join(CAPTURING)}",
+    )
+    chosen.add_argument(
+        "--querying",
+        dest="only",
+        action="store_const",
+        const=list(QUERYING),
+        help=f"the cases of Postgres wire, Flight SQL, classes and sinks: {', '.join(QUERYING)}",
     )
     parser.add_argument(
         "--work",

@@ -17,6 +17,7 @@ from bench import (
     duck,
     folding,
     planning,
+    querying,
     relaying,
     replicating,
     serving,
@@ -177,6 +178,7 @@ COLLECTING: dict[str, Callable[[Bench], list[Result]]] = {
     "avro": avro.load,
 }
 CAPTURING: dict[str, Callable[[Bench], list[Result]]] = {**folding.CASES, **replicating.CASES}
+QUERYING: dict[str, Callable[[Bench], list[Result]]] = {**querying.CASES}
 CASES: dict[str, Callable[[Bench], list[Result]]] = {
     "json": lambda bench: load(bench, "JSON load", "adtech"),
     "nginx": nginx,
@@ -199,8 +201,9 @@ CASES: dict[str, Callable[[Bench], list[Result]]] = {
     "plan": planning.plan,
     **COLLECTING,
     **CAPTURING,
+    **QUERYING,
 }
 NEED_PRODUCER = {*serving.CASES, *relaying.CASES, "backfill-ingest"}
 NEED_AGENT = set(tailing.CASES)
 NEED_RSYSLOG = {"agent-file", "agent-live"}
-OPT_IN = ["memory-10x", *COLLECTING, *CAPTURING]
+OPT_IN = ["memory-10x", *COLLECTING, *CAPTURING, *QUERYING]

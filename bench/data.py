@@ -28,6 +28,21 @@ def generate(penstock: Penstock, work: Path, name: str, rows: int, days: int = 1
     return Example.read(folder)
 
 
+def built(penstock: Penstock, work: Path, name: str, rows: int) -> Path:
+    """A project that has been run. Its JSON is deleted, which leaves the rows in the lake."""
+    folder = work / f"{name}-{rows}-built"
+    stamp = folder / "generator.sha256"
+    generator = _fingerprint(penstock, name)
+    if not stamp.exists() or stamp.read_text() != generator:
+        shutil.rmtree(folder, ignore_errors=True)
+        penstock.demo(folder, name, rows)
+        penstock.output(folder, "run")
+        for file in folder.glob("data/*.jsonl"):
+            file.unlink()
+        stamp.write_text(generator)
+    return folder
+
+
 def _fingerprint(penstock: Penstock, name: str) -> str:
     """Tells whether another build would write other SQL or data, from a small sample."""
     with tempfile.TemporaryDirectory() as scratch:

@@ -134,7 +134,7 @@ def latency(bench: Bench) -> list[Result]:
                         raise DatabaseError(load.communicate()[0])
                 runs.append([*idle, *busy, Result("that pgbench's transactions", rate, unit="/s")])
                 # Or the next idle turn would pay for folding what this one wrote.
-                _await_flush(server)
+                wait_for("the flush", server.is_flushed, 0.1)
         bench.penstock.output(project, "run")
         with bench.duckdb() as db:
             _check_copies(db, bench, postgres, project)
@@ -143,13 +143,6 @@ def latency(bench: Bench) -> list[Result]:
 
 def _transactions(postgres: Postgres) -> int:
     return int(postgres.value("SELECT count(*) FROM pgbench_history"))
-
-
-def _await_flush(server: Server) -> None:
-    def is_flushed() -> bool:
-        return not any(n for it, n in server.metrics().items() if it.startswith("unflushed_bytes"))
-
-    wait_for("the flush", is_flushed, 0.1)
 
 
 def _percentiles(condition: str, delays: list[float]) -> list[Result]:

@@ -16,6 +16,7 @@ from bench import meters
 from bench.penstock import Penstock
 
 PATIENCE_SECONDS = 120
+LOG = "server.jsonl"
 
 
 class ServerError(Exception):
@@ -27,6 +28,14 @@ class Server:
     project: Path
     address: str
     pid: int
+    token: str | None = None
+
+    def listener(self, interface: str) -> str:
+        """The address of `postgres` or `flight`."""
+        records = map(json.loads, (self.project / LOG).read_text().split("\n")[:-1])
+        return str(
+            next(it for it in records if it["message"] == f"{interface} listening")["address"]
+        )
 
     def send(self, table: str, lines: bytes) -> int:
         """Returns how many events were accepted."""
@@ -58,6 +67,9 @@ class Server:
     def peak_megabytes(self) -> float:
         return meters.peak_megabytes(self.pid)
 
+    def is_flushed(self) -> bool:
+        return not any(n for it, n in self.metrics().items() if it.startswith("unflushed_bytes"))
+
     def is_ready(self) -> bool:
         return self._exchange("/readyz", None, {})[0] == 200
 
@@ -80,6 +92,8 @@ class Server:
     def _exchange(
         self, path: str, body: bytes | None, headers: dict[str, str]
     ) -> tuple[int, bytes]:
+        if self.token:
+            headers = headers | {"Authorization": f"Bearer {self.token}"}
         try:
             with closing(HTTPConnection(self.address, timeout=PATIENCE_SECONDS)) as connection:
                 connection.request("GET" if body is None else "POST", path, body, headers)
@@ -89,9 +103,9 @@ class Server:
             raise ServerError(f"{path} gave no whole answer: {error!r}") from error
 
 
-def serve(penstock: Penstock, project: Path) -> AbstractContextManager[Server]:
+def serve(penstock: Penstock, project: Path, *options: str) -> AbstractContextManager[Server]:
     """Ends with SIGTERM, after which every event is in the lake. A logged error fails the case."""
-    return _listen(penstock, project, "serve")
+    return _listen(penstock, project, "serve", *options)
 
 
 def relay(
@@ -103,7 +117,7 @@ def relay(
 
 @contextmanager
 def _listen(penstock: Penstock, project: Path, *arguments: str) -> Iterator[Server]:
-    log = project / "server.jsonl"
+    log = project / LOG
     command = [str(penstock.program), "-C", str(project), *arguments, "--http", "127.0.0.1:0"]
     with log.open("wb") as file:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=file)
