@@ -216,6 +216,16 @@ def test_a_session_goes_as_in_postgres(ours, theirs, script):
         assert outcome(ours, sql) == outcome(theirs, sql)
 
 
+def test_a_cursor_outlasts_a_change_of_definitions(project, serve):
+    project.define("CREATE TABLE events (n INT);")
+    sql = "SELECT value FROM generate_series(1, 300000) WHERE value % 3 = 0"
+    with connect(serve(project, *LISTEN).postgres) as it, it.transaction(), it.cursor("c") as rows:
+        first = rows.execute(sql).fetchmany(1)
+        project.write("more.sql", "CREATE TABLE more (n INT);")
+        project.penstock("run")
+        assert sorted(first + rows.fetchall()) == [(n,) for n in range(3, 300001, 3)]
+
+
 def test_each_connection_has_its_own_settings(server, ours):
     with connect(server.postgres, options="-c search_path=shop", dbname="any") as other:
         assert value(other, "SELECT count(*) FROM rates") == 0

@@ -5,8 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use penstock_engine::{Access, Identity};
+use penstock_project::Name;
 
-use crate::project::{Project, send};
+use crate::project::{Project, instant, send};
 
 fn copy_of(lake: &str) -> Project {
     let (project, root) =
@@ -132,4 +133,24 @@ fn format_5_opens_and_continues() {
         [feed(), project.rows("SELECT n FROM daily").join(",")],
         ["1 one,4 three,5 sent", "3"]
     );
+}
+
+/// From before it had a column for the team.
+#[test]
+fn a_short_history_of_queries_gains_its_columns() {
+    let project = copy_of("short-queries");
+    project.clock.jump(instant("2027-01-08T16:00:00Z"));
+    project.run().unwrap();
+    assert_eq!(project.rows("SELECT sql, team IS NULL FROM system.queries"), ["SELECT 7 true"]);
+    assert_eq!(project.rows("SELECT n FROM asked_live"), ["1"]);
+}
+
+#[test]
+fn tokens_in_format_1_still_hold() {
+    let project = copy_of("tokens-1");
+    let engine = project.open(Access::Serve).unwrap();
+    let credential =
+        engine.identify("pst_cf8b282f32db9b844e2b3eacb8b9d964889a66fb80b361c6").unwrap();
+    let (rights, events) = (engine.rights(&credential).unwrap(), Name::parse("events"));
+    assert!(rights.reads_all_of(&events) && !rights.writes(&events));
 }

@@ -13,6 +13,8 @@ use penstock_project::{Diagnostic, Site, SqlDialect};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+const LONGEST_TYPE: usize = 20;
+
 /// By the name that follows the `$`.
 pub type Parameters = BTreeMap<String, Parameter>;
 
@@ -38,6 +40,8 @@ impl Parameter {
     fn to_expr(&self) -> Option<Expr> {
         let value = literal(&self.json, true)?;
         let Some(kind) = self.cast.as_deref() else { return Some(value) };
+        // Longer SQL would get past the limits of a statement.
+        (kind.len() <= LONGEST_TYPE).then_some(())?;
         let element = |value| match kind {
             "BYTEA" => filled("decode(CAST($1 AS TEXT), 'hex')", value),
             _ => filled(&format!("CAST($1 AS {kind})"), value),

@@ -4,15 +4,15 @@ use anyhow::{Result, ensure};
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use bytes::BufMut;
-use penstock_engine::{Answer, Caller};
+use penstock_engine::Answer;
 use penstock_render::postgres::{Encoder, Type};
 use penstock_store::threads::lock;
-use tokio_util::sync::DropGuard;
 
 use super::Running;
 use super::dialect::shown_name;
 use super::failure::{PROTOCOL_VIOLATION, TOO_LARGE, coded};
 use super::messages::{Output, texts, try_put};
+use crate::queries::Visit;
 
 pub(super) type Columns = Vec<(String, Type)>;
 
@@ -72,7 +72,8 @@ pub(super) struct Rows {
     pub columns: Columns,
     /// What is left of a batch.
     begun: Option<RecordBatch>,
-    rest: Option<(Answer, Caller, DropGuard)>,
+    /// The visit keeps the query's engine running, even past a change of definitions.
+    rest: Option<(Answer, Visit)>,
 }
 
 impl Rows {
@@ -80,12 +81,8 @@ impl Rows {
         Rows { columns: columns_of(&batch.schema()), begun: Some(batch), rest: None }
     }
 
-    pub fn running(answer: Answer, caller: Caller, wanted: DropGuard) -> Self {
-        Rows {
-            columns: columns_of(&answer.schema),
-            begun: None,
-            rest: Some((answer, caller, wanted)),
-        }
+    pub fn running(answer: Answer, visit: Visit) -> Self {
+        Rows { columns: columns_of(&answer.schema), begun: None, rest: Some((answer, visit)) }
     }
 
     /// Passes up to `most` rows and counts them. Without `formats` they are skipped.
@@ -96,7 +93,7 @@ impl Rows {
         most: u64,
         running: &Running,
     ) -> Result<u64> {
-        *lock(running) = self.rest.as_ref().map(|it| it.1.stop.clone());
+        *lock(running) = self.rest.as_ref().map(|it| it.1.caller.stop.clone());
         let (formats, mut count) = (formats.map(|it| it.each(self.columns.len())).transpose()?, 0);
         while count < most
             && let Some(batch) = self.next_batch()?

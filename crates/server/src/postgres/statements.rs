@@ -162,11 +162,7 @@ impl Session {
                 };
                 let statement = bound(self.adapted(statement, &visit), value)?;
                 *lock(&self.login.running) = Some(visit.caller.stop.clone());
-                Rows::running(
-                    visit.engine.query(statement, &visit.caller)?,
-                    visit.caller,
-                    visit.wanted,
-                )
+                Rows::running(visit.engine.query(statement, &visit.caller)?, visit)
             }
             Command::Catalog(query) => {
                 let values = Vec::from_iter(values.iter().map(|it| it.1.clone()));
