@@ -127,8 +127,10 @@ def test_objects(connection):
     tables = dict.fromkeys(["orders", "rates", "hourly"], "TABLE")
     assert kinds == tables | {"large": "VIEW", "hourly_live": "VIEW"}
     columns = everything["shop"]["orders"]["table_columns"]
-    described = [(it["column_name"], it["remarks"]) for it in columns]
-    assert described == [("ts", "When it's paid"), ("country", None), ("amount", "€")]
+    assert [it["column_name"] for it in columns] == ["ts", "country", "amount"]
+    fields = connection.adbc_get_table_schema("orders", db_schema_filter="shop")
+    remarks = [(it.metadata or {}).get(b"ARROW:FLIGHT:SQL:REMARKS") for it in fields]
+    assert remarks == [b"When it's paid", None, "€".encode()]
     found = objects(db_schema_filter="sh_p", table_name_filter="%r%s")
     assert {schema: set(it) for schema, it in found.items()} == {"shop": {"orders", "rates"}}
     assert set(objects(table_types_filter=["VIEW"])["shop"]) == {"large", "hourly_live"}

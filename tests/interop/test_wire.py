@@ -95,7 +95,7 @@ def test_each_type_is_sent_as_postgres_sends_it(ours, theirs, column, binary):
         "'-3.4028235e38'::float4, '1e-45'::float4, '-0'::float8, '0.00001'::float8",
         "id FROM typed WHERE false",
         "DISTINCT flag::text FROM typed ORDER BY flag FETCH FIRST 2 ROWS ONLY",
-        "now() > '2020-01-01', current_catalog, version() LIKE 'PostgreSQL 15%'",
+        "now() > '2020-01-01', current_catalog::text, version() LIKE 'PostgreSQL 15%'",
     ],
 )
 def test_computed_values_are_sent_as_postgres_sends_them(ours, theirs, expression, binary):

@@ -12,8 +12,7 @@ use penstock_pgcatalog::DATABASE;
 use penstock_project::{Listed, ListedColumn};
 use penstock_render::plain_schema;
 
-/// The standard's key, and the one that ADBC's driver reads.
-const REMARKS: [&str; 2] = ["ARROW:FLIGHT:SQL:REMARKS", "COMMENT"];
+const REMARKS: &str = "ARROW:FLIGHT:SQL:REMARKS";
 
 pub(super) fn answer(command: Command, relations: &[Listed]) -> Result<RecordBatch> {
     Ok(match command {
@@ -64,8 +63,7 @@ pub(super) fn answer(command: Command, relations: &[Listed]) -> Result<RecordBat
 }
 
 fn field(column: &ListedColumn) -> Field {
-    let remarks =
-        Metadata::from_iter(column.comment.iter().flat_map(|it| REMARKS.map(|key| (key, it))));
+    let remarks = Metadata::from_iter(column.comment.iter().map(|it| (REMARKS, it)));
     Field::new(&column.name, column.kind.clone(), !column.not_null).with_metadata(remarks)
 }
 
