@@ -123,7 +123,7 @@ def _scans(
 def _loaded(bench: Bench, data: Orders) -> Path:
     project = bench.emptied("loaded")
     project.mkdir()
-    (project / "penstock.toml").write_text('flush_after = "1 hour"\n')
+    (project / "penstock.toml").write_text('flush_after = "1 hour"\nresult_cache = "off"\n')
     (project / "project.sql").write_text(orders.DEFINITION)
     bench.penstock.output(project, "load", "orders", str(data.initial))
     bench.penstock.output(project, "run")

@@ -158,7 +158,7 @@ def live_cache(bench: Bench) -> list[Result]:
     live: dict[str, list[float]] = {name: [] for name in views}
     scratch: dict[str, list[float]] = {name: [] for name in views}
     with bench.duckdb() as db:
-        with bench.serve(project) as server:
+        with bench.serve(project, 'rollup_rewrite = "off"\nresult_cache = "off"\n') as server:
             for sent in range(0, rows, 10_000):
                 server.send("auctions", data.happening_now(lines, min(10_000, rows - sent)))
             backlog = 'unflushed_bytes{table="auctions"}'

@@ -183,7 +183,8 @@ impl RandomProject {
         let (zone, start) = *SETTINGS.choose(random).unwrap();
         let (project, views) =
             (Project::new(""), (0..5).map(|nth| RandomView::new(random, nth)).collect());
-        project.write("penstock.toml", format!("timezone = '{zone}'"));
+        // Else a view could answer the SELECT that it is compared with.
+        project.write("penstock.toml", format!("timezone = '{zone}'\nrollup_rewrite = 'off'"));
         project.write("data/d.csv", "k,v\n0,1\n");
         let context = format!("seed {seed} in {zone}: {TABLES}");
         let mut made =
