@@ -7,6 +7,7 @@ mod periods;
 
 use anyhow::{Context, Result, bail, ensure};
 use arrow::datatypes::{DataType, Field, SchemaRef};
+use penstock_postgres::identifier;
 use penstock_project::{Diagnostic, Name};
 use penstock_query::Parameters;
 use penstock_timeline::{Range, Zone};
@@ -47,10 +48,6 @@ pub struct Report {
     pub verbatim: bool,
 }
 
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
 fn list(items: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(items).join(", ")
 }
@@ -71,7 +68,7 @@ impl Subject {
     }
 
     fn sql(&self) -> String {
-        format!("{}.{}", quoted(&self.name.schema), quoted(&self.name.name))
+        format!("{}.{}", identifier(&self.name.schema), identifier(&self.name.name))
     }
 }
 
@@ -149,8 +146,10 @@ impl Layout<'_> {
 
     fn groups(&self, range: Range, by_time: bool) -> String {
         let time = self.periods.bucket_sql().filter(|_| by_time);
-        let keys: Vec<_> =
-            time.into_iter().chain(self.report.dimensions.iter().map(|it| quoted(it))).collect();
+        let keys: Vec<_> = time
+            .into_iter()
+            .chain(self.report.dimensions.iter().map(|it| identifier(it)))
+            .collect();
         let named = keys.iter().zip(self.keys(by_time)).map(|(it, name)| format!("{it} AS {name}"));
         let measures = self.measures.iter().zip(0..).map(|(it, at)| format!("{it} AS m{at}"));
         let conditions: Vec<_> =
@@ -233,8 +232,8 @@ impl Layout<'_> {
         let Report { top, limit, dimensions, grain, .. } = self.report;
         let (by_time, top) = (grain.is_some(), top.filter(|_| !dimensions.is_empty()));
         let columns = self.columns.iter().map(|(name, column)| match column.as_str() {
-            "k0" => format!("{} AS {}", self.periods.in_zone("answer.k0"), quoted(name)),
-            _ => format!("answer.{column} AS {}", quoted(name)),
+            "k0" => format!("{} AS {}", self.periods.in_zone("answer.k0"), identifier(name)),
+            _ => format!("answer.{column} AS {}", identifier(name)),
         });
         let mut sql =
             format!("SELECT {} FROM ({}) AS answer", list(columns), self.compared(by_time)?);

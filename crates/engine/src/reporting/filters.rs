@@ -6,7 +6,7 @@ use penstock_timeline::{Zone, to_rfc_3339};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Subject, list, quoted};
+use super::{Subject, identifier, list};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,7 +43,7 @@ impl Filter {
     /// Its values are added to `values`.
     pub fn sql(&self, subject: &Subject, zone: Zone, values: &mut Parameters) -> Result<String> {
         use Operator::*;
-        let (kind, column) = (subject.column(&self.column)?.data_type(), quoted(&self.column));
+        let (kind, column) = (subject.column(&self.column)?.data_type(), identifier(&self.column));
         let mut place = |json: &RawValue| {
             ensure!(
                 !json.get().starts_with(['[', '{']),

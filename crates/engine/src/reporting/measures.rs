@@ -2,7 +2,7 @@ use anyhow::{Result, bail, ensure};
 use penstock_project::{Diagnostic, Measure};
 use penstock_query::{Catalog, Session};
 
-use super::{Subject, quoted};
+use super::{Subject, identifier};
 use crate::Statement;
 
 const FUNCTIONS: [&str; 6] = ["sum", "avg", "min", "max", "count", "count_distinct"];
@@ -30,7 +30,7 @@ pub(super) fn find(
         "a measure's function is one of {}",
         FUNCTIONS.join(", ")
     );
-    let argument = quoted(subject.column(column)?.name());
+    let argument = identifier(subject.column(column)?.name());
     let sql = match function {
         "count_distinct" => format!("count(DISTINCT {argument})"),
         _ => format!("{function}({argument})"),
@@ -45,7 +45,7 @@ pub(crate) fn check_measures(
     catalog: &Catalog,
 ) -> Result<()> {
     for Measure { name, relation, value, site, .. } in measures {
-        let (schema, table) = (quoted(&relation.schema), quoted(&relation.name));
+        let (schema, table) = (identifier(&relation.schema), identifier(&relation.name));
         let Statement { syntax, site: within } =
             Statement::one(&format!("SELECT count(*) AS a, {value} AS b FROM {schema}.{table}"))?;
         session.plan(catalog, syntax, &within).map_err(|why| {

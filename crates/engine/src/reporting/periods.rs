@@ -4,7 +4,7 @@ use anyhow::{Context, Error, Result, ensure};
 use penstock_decode::parse_time;
 use penstock_timeline::{Bucket, Instant, Period, Range, SECOND, Zone, is_finite, to_rfc_3339};
 
-use super::{Report, Subject, is_date, list, quoted};
+use super::{Report, Subject, identifier, is_date, list};
 
 const GRAINS: [&str; 7] = ["minute", "hour", "day", "week", "month", "quarter", "year"];
 const MAX_COMPARED_BUCKETS: usize = 10_000;
@@ -49,7 +49,7 @@ impl Periods {
             let column = column.with_context(|| {
                 format!("`{}` has no time; name a column as `time`", subject.name)
             })?;
-            time = quoted(&column);
+            time = identifier(&column);
             // A date is the same day in every zone.
             if is_date(subject.column(&column)?)? {
                 (zone, time) = (project_zone, format!("CAST({time} AS TIMESTAMP)"));

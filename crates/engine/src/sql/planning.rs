@@ -97,14 +97,13 @@ impl Engine {
         }
         let rollups = usable.iter().map(|at| self.views[*at].name.clone());
         let involved = self.upstream(rollups.chain(needed.iter().cloned()).collect());
-        let live = |partials| {
+        let live = (!computed.is_empty()).then(|| {
             let tables = self.table_standings(state, |it| involved.contains(it), |_| true);
             let views = self.views.iter().zip(&state.derived);
             let views = views.filter(|it| involved.contains(&it.0.name));
+            let partials = self.serving.as_ref().map(|it| &it.partials);
             Live::new(session, tables, views, partials, state.now)
-        };
-        let partials = self.serving.as_ref().map(|it| &it.partials);
-        let live = (!computed.is_empty()).then(|| live(partials));
+        });
         if !usable.is_empty() {
             let forecast = self.forecast(state, |it| involved.contains(it));
             let candidate = |&at: &usize| Candidate {
